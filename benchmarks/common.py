@@ -1,0 +1,40 @@
+"""What the benchmarks share: where the data is, and running the real command."""
+
+import argparse
+import csv
+import os
+import subprocess
+import sys
+import time
+from pathlib import Path
+from typing import NamedTuple
+
+
+class Usage(NamedTuple):
+    seconds: float
+    peak_gb: float
+
+
+def parser(description: str | None) -> argparse.ArgumentParser:
+    options = argparse.ArgumentParser(description=description)
+    options.add_argument("data", type=Path, help="the folder of datasets (see docs/model-card.md)")
+    return options
+
+
+def measured(*command: object) -> Usage:
+    """Run a command to its end. Peak memory is as Linux reports it."""
+    started = time.perf_counter()
+    process = subprocess.Popen([str(part) for part in command], stdout=subprocess.DEVNULL)
+    _, status, usage = os.wait4(process.pid, 0)
+    if status:
+        raise SystemExit(f"failed: {process.args!r}")
+    return Usage(time.perf_counter() - started, usage.ru_maxrss * 1024 / 1e9)
+
+
+def histolink(*arguments: object) -> Usage:
+    return measured(Path(sys.executable).with_name("histolink"), *arguments)
+
+
+def read_csv(path: Path) -> list[dict[str, str]]:
+    with path.open(newline="", encoding="utf-8") as lines:
+        return list(csv.DictReader(lines))

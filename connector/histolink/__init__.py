@@ -1,0 +1,41 @@
+"""Finds, classifies and scores nuclei in breast-cancer pathology slides."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from histolink.errors import HistolinkError, InputError, SlideError
+
+if TYPE_CHECKING:
+    from histolink.batch import Run, prelabel
+    from histolink.demonstration import demo
+    from histolink.profile import Profile
+    from histolink.score import Score, score_counts
+
+__version__ = "0.1.0"
+__all__ = [
+    "HistolinkError",
+    "InputError",
+    "Profile",
+    "Run",
+    "Score",
+    "SlideError",
+    "demo",
+    "prelabel",
+    "score_counts",
+]
+
+# Imported on first use, so that `histolink --help` loads no numerical library.
+_HOMES = {
+    "Profile": "profile",
+    "Run": "batch",
+    "Score": "score",
+    "demo": "demonstration",
+    "prelabel": "batch",
+    "score_counts": "score",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)

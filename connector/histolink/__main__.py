@@ -1,0 +1,3 @@
+from histolink.cli import main
+
+raise SystemExit(main())

@@ -1,0 +1,48 @@
+"""The command line. Each command is a module that declares its options and calls the Python API."""
+
+import argparse
+import logging
+import sys
+from collections.abc import Sequence
+
+from histolink import __version__
+from histolink.cli import demo, prelabel
+from histolink.cli.console import ConsoleHandler
+from histolink.errors import HistolinkError, SlideError
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="histolink",
+        description="Finds, classifies and scores nuclei in breast-cancer pathology slides. For research only.",
+        epilog="Exit status: 0 all done; 1 some slides failed, or the run was cut short; 2 bad usage or input.",
+    )
+    parser.add_argument("--version", action="version", version=f"histolink {__version__}")
+    commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
+    for command in (demo, prelabel):
+        subparser = commands.add_parser(command.NAME, help=command.SUMMARY, description=command.SUMMARY)
+        command.add_arguments(subparser)
+        subparser.add_argument("-q", "--quiet", action="store_true", help="print only warnings and errors")
+        subparser.set_defaults(run=command.run)
+    return parser
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    options = vars(_parser().parse_args(arguments))
+    run, quiet = options.pop("run"), options.pop("quiet")
+    log, handler = logging.getLogger("histolink"), ConsoleHandler()
+    log.addHandler(handler)
+    log.setLevel(logging.WARNING if quiet else logging.INFO)
+    try:
+        return int(run(progress=not quiet, **options))
+    except HistolinkError as error:
+        print(f"histolink: {error}", file=sys.stderr)
+        return 1 if isinstance(error, SlideError) else 2
+    except OSError as error:
+        print(f"histolink: stopped: {error}. Finished slides are kept; run again to go on.", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        print("histolink: interrupted. Finished slides are kept; run again to go on.", file=sys.stderr)
+        return 130
+    finally:
+        log.removeHandler(handler)

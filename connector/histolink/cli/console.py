@@ -1,0 +1,37 @@
+"""What commands print."""
+
+import logging
+import sys
+from typing import TYPE_CHECKING
+
+from histolink.errors import InputError
+
+if TYPE_CHECKING:
+    from histolink.batch import Run
+
+_log = logging.getLogger(__name__)
+
+
+class ConsoleHandler(logging.Handler):
+    """Results go to standard output and warnings to standard error, both clear of the progress bars."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        from tqdm import tqdm
+
+        is_warning = record.levelno >= logging.WARNING
+        stream = sys.stderr if is_warning else sys.stdout
+        text = "warning: " * is_warning + record.getMessage()
+        tqdm.write(text.encode(stream.encoding, "replace").decode(stream.encoding), stream)
+
+
+def conclude(run: "Run") -> int:
+    """Say where the results are, list the failures last, and return the exit status."""
+    _log.info("Results: %s", run.output / "report.html")
+    sys.stdout.flush()
+    for failure in run.failures:
+        print(f"histolink: {failure.slide} failed: {failure.error}", file=sys.stderr)
+    if not run.failures:
+        return 0
+    return (
+        2 if not run.scores and all(isinstance(failure.error, InputError) for failure in run.failures) else 1
+    )

@@ -1,0 +1,26 @@
+"""Every error that histolink raises on purpose. Messages name the cause and, where there is one, the fix."""
+
+
+class HistolinkError(Exception):
+    """Base of all histolink errors."""
+
+
+class InputError(HistolinkError, ValueError):
+    """An option, table, profile, region file or output folder cannot be used."""
+
+
+class SlideError(HistolinkError):
+    """One slide cannot be analysed. A batch goes on without it."""
+
+
+class UnsuitableSlideError(SlideError, InputError):
+    """The slide is readable, but not what was asked for: no pixel size, fluorescence or the wrong stain."""
+
+
+class MissingExtraError(HistolinkError, ImportError):
+    """An optional dependency is not installed."""
+
+    def __init__(self, purpose: str, extra: str) -> None:
+        super().__init__(
+            f'{purpose} needs the {extra} extra: run pip install ".[{extra}]" in the source folder'
+        )

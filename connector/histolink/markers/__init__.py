@@ -1,0 +1,1 @@
+"""Outlines to measurements and classes."""

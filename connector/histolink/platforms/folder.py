@@ -1,0 +1,100 @@
+"""Slides and their region files in folders."""
+
+import os
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from histolink.errors import InputError
+from histolink.platforms import geojson
+from histolink.platforms.slides_table import comparable
+from histolink.slides.opening import SUFFIXES, dicom_series
+
+
+def _refuse(error: OSError) -> None:
+    raise InputError(f"{error.filename} cannot be listed: {error.strerror}")
+
+
+def _slides_below(folder: Path) -> Iterator[Path]:
+    visited = set()
+    for parent, folders, names in os.walk(folder, onerror=_refuse, followlinks=True):
+        paths = [Path(parent, name) for name in sorted(names) if not name.startswith(".")]
+        if (real := Path(parent).resolve()) in visited:
+            folders.clear()
+            continue
+        visited.add(real)
+        # A QuPath project's thumbnails and the parts of a Hamamatsu set are pictures, but not slides.
+        is_project = any(path.suffix == ".qpproj" for path in paths)
+        folders[:] = sorted(
+            name for name in folders if not name.startswith(".") and not (is_project and name == "data")
+        )
+        sets = tuple(path.stem for path in paths if path.suffix.lower() in (".vms", ".vmu"))
+        for path in paths:
+            suffix = path.suffix.lower()
+            if suffix in SUFFIXES and not (suffix == ".jpg" and path.name.startswith(sets)):
+                yield path
+
+
+def find_slides(inputs: Sequence[Path]) -> list[Path]:
+    """Absolute paths of the files given and of the slides in and below the folders given, each slide once."""
+    found: list[Path] = []
+    for given in inputs:
+        if not given.exists():
+            raise InputError(f"{given} does not exist")
+        inside = list(_slides_below(given)) if given.is_dir() else [given]
+        if not inside:
+            raise InputError(f"{given} holds no slide ({', '.join(sorted(SUFFIXES))})")
+        found += inside
+    slides: dict[object, Path] = {}
+    for path in found:
+        # A link keeps its own name, which is the one that the user knows the slide by.
+        path = path.parent.resolve() / path.name
+        series = dicom_series(path) if path.suffix.lower() == ".dcm" else None
+        slides.setdefault((path.parent, series) if series else path, path)
+    return list(slides.values())
+
+
+def source_stamp(slide: Path) -> list[tuple[str, int, int]]:
+    """The name, size and time of each file that holds a slide's pixels."""
+    files = [slide]
+    if slide.suffix.lower() == ".mrxs":
+        files += sorted(slide.with_suffix("").glob("*"))
+    elif slide.suffix.lower() in (".dcm", ".vms", ".vmu"):
+        files = sorted(
+            path
+            for path in slide.parent.iterdir()
+            if path.suffix.lower() in (".dcm", ".jpg", slide.suffix.lower())
+        )
+    return [(file.name, (status := file.stat()).st_size, status.st_mtime_ns) for file in files]
+
+
+def find_region_files(rois: Path, slides: Sequence[Path]) -> dict[Path, Path]:
+    """One file serves every slide. In a folder, a slide's file has its name, with or without its extension."""
+    if rois.is_file():
+        return dict.fromkeys(slides, rois)
+    if not rois.is_dir():
+        raise InputError(f"--rois {rois} does not exist")
+    by_name = defaultdict(list)
+    for path in sorted(rois.rglob("*")):
+        name = comparable(path.relative_to(rois).as_posix())
+        if suffix := next((suffix for suffix in geojson.SUFFIXES if name.endswith(suffix)), None):
+            by_name[name.removesuffix(suffix)].append(path)
+    files: dict[Path, Path] = {}
+    owners: dict[Path, Path] = {}
+    for slide in slides:
+        names = [slide.name, slide.stem, slide.stem.removesuffix(".ome")]
+        names = [
+            "/".join([*slide.parts[start:-1], name]) for start in range(1, len(slide.parts)) for name in names
+        ]
+        matches = next((by_name[name] for name in map(comparable, names) if name in by_name), [])
+        if len(matches) > 1:
+            raise InputError(f"both {matches[0]} and {matches[1]} could be the regions of {slide.name}")
+        if matches:
+            files[slide] = matches[0]
+            if (owner := owners.setdefault(matches[0], slide)) != slide:
+                raise InputError(
+                    f"{matches[0]} fits both {owner} and {slide}: add the slide's extension or folder to its path"
+                )
+    if not files:
+        raise InputError(f"no file in {rois} is named after a slide, as {slides[0].stem}.geojson would be")
+    return files

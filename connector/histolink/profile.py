@@ -1,0 +1,130 @@
+"""A laboratory's settings for a marker, and the TOML file that holds them."""
+
+import math
+import os
+import tomllib
+from dataclasses import dataclass, fields, replace
+from pathlib import Path
+from typing import Any
+
+from histolink.errors import InputError
+from histolink.markers.names import MARKERS, parse_marker
+
+FORMAT_VERSION = 1
+_LARGEST_FILE = 1 << 20
+_CHOICES = {"method": ("corrected", "published"), "allred_intensity": ("dominant", "average")}
+_RANGES = {
+    "weak": (0, 1),
+    "moderate": (0, 1),
+    "strong": (0, 1),
+    "low_positive_floor": (0, 100),
+    "min_cells": (0, 10**9),
+}
+_VECTOR_RANGES = {"white": (50, 255), "haematoxylin": (0, 1), "dab": (0, 1)}
+
+
+@dataclass(frozen=True)
+class Profile:
+    """docs/profiles.md explains each setting."""
+
+    method: str = "corrected"
+    weak: float = 0.025
+    moderate: float = 0.06
+    strong: float = 0.11
+    white: tuple[float, float, float] | None = None
+    haematoxylin: tuple[float, float, float] | None = None
+    dab: tuple[float, float, float] | None = None
+    check_stain: bool = True
+    allred_intensity: str = "dominant"
+    low_positive_floor: float = 0.0
+    min_cells: int = 100
+
+    @property
+    def thresholds(self) -> tuple[float, float, float]:
+        return self.weak, self.moderate, self.strong
+
+
+BUILT_IN = {"default": Profile(), "published": Profile(method="published")}
+
+
+def _is_number(value: Any, limits: tuple[float, float]) -> bool:
+    return type(value) in (int, float) and limits[0] <= value <= limits[1]
+
+
+def _checked(key: str, value: Any) -> Any:
+    if key in _CHOICES:
+        if not isinstance(value, str) or value.strip().lower() not in _CHOICES[key]:
+            raise ValueError(f"{key} must be {' or '.join(map(repr, _CHOICES[key]))}, not {value!r}")
+        return value.strip().lower()
+    if key in _RANGES:
+        if not _is_number(value, _RANGES[key]):
+            raise ValueError(
+                f"{key} must be a number from {_RANGES[key][0]} to {_RANGES[key][1]}, not {value!r}"
+            )
+        return value
+    if key in _VECTOR_RANGES:
+        low, high = limits = _VECTOR_RANGES[key]
+        if not (
+            isinstance(value, list)
+            and len(value) == 3
+            and all(_is_number(part, limits) for part in value)
+            and any(value)
+        ):
+            raise ValueError(f"{key} must be red, green and blue, each from {low} to {high}, not {value!r}")
+        length = 1 if key == "white" else math.hypot(*value)
+        return tuple(part / length for part in value)
+    if key == "check_stain":
+        if not isinstance(value, bool):
+            raise ValueError(f"check_stain must be true or false, not {value!r}")
+        return value
+    raise ValueError(
+        f"unknown setting {key!r}: the settings are {', '.join(field.name for field in fields(Profile))}"
+    )
+
+
+def _with_settings(base: Profile, table: dict[str, Any]) -> Profile:
+    settings = {key.strip().lower(): value for key, value in table.items()}
+    if len(settings) < len(table):
+        raise ValueError("a setting is given twice, in different letter case")
+    profile = replace(base, **{key: _checked(key, value) for key, value in settings.items()})
+    if not profile.weak < profile.moderate < profile.strong:
+        raise ValueError(f"thresholds must rise from weak to strong, not {profile.thresholds}")
+    # Each stain must absorb what it is known to, or the two cannot be separated.
+    if profile.haematoxylin and profile.haematoxylin[0] - profile.haematoxylin[2] < 0.05:
+        raise ValueError("haematoxylin must absorb more red than blue: give optical densities, not a colour")
+    if profile.dab and profile.dab[2] - profile.dab[0] < 0.05:
+        raise ValueError("dab must absorb more blue than red: give optical densities, not a colour")
+    return profile
+
+
+def _parse(text: str) -> dict[str, Profile]:
+    document = tomllib.loads(text)
+    shared = {key: value for key, value in document.items() if not isinstance(value, dict)}
+    versions = [shared.pop(key) for key in list(shared) if key.lower() == "format_version"]
+    if versions not in ([], [FORMAT_VERSION]):
+        raise ValueError(f"format_version is {versions[0]!r}, and this histolink reads {FORMAT_VERSION}")
+    base = _with_settings(Profile(), shared)
+    own: dict[str, Profile] = {}
+    for name, table in document.items():
+        if isinstance(table, dict):
+            if (marker := parse_marker(name)) in own:
+                raise ValueError(f"[{name}] is given twice")
+            own[marker] = _with_settings(base, table)
+    return dict.fromkeys(MARKERS, base) | own
+
+
+def load_profiles(source: str | os.PathLike[str]) -> dict[str, Profile]:
+    """The profile for each marker, from a built-in name or a TOML file."""
+    if isinstance(source, str) and source.lower() in BUILT_IN:
+        return dict.fromkeys(MARKERS, BUILT_IN[source.lower()])
+    path = Path(source)
+    if not path.is_file():
+        raise InputError(f"profile {source} is neither a file nor one of: {', '.join(BUILT_IN)}")
+    try:
+        if path.stat().st_size > _LARGEST_FILE:
+            raise ValueError("it is larger than 1 MB")
+        return _parse(path.read_text(encoding="utf-8-sig"))
+    except UnicodeDecodeError as error:
+        raise InputError(f"profile {path} is not UTF-8 text: save it as UTF-8") from error
+    except (OSError, ValueError, RecursionError) as error:
+        raise InputError(f"profile {path}: {error}") from error

@@ -1,0 +1,1 @@
+"""The result folder, its exports and its report."""

@@ -1,0 +1,181 @@
+"""The result folder. It never holds a file that looks finished and is not, and never replaces one that is not ours.
+
+Each slide's `slide.json` and the folder's `run.json` list the files that we wrote, with their hashes. A file
+is ours only while its hash is on that list, so one that a person has edited is theirs.
+"""
+
+import hashlib
+import json
+import os
+import shutil
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, Self, TypeAlias
+
+from filelock import FileLock, Timeout
+
+from histolink.errors import InputError
+from histolink.results.files import (
+    FORMAT_VERSION,
+    UNFINISHED,
+    file_digest,
+    flush_to_disk,
+    write_atomically,
+    write_json,
+)
+
+Record: TypeAlias = dict[str, Any]
+
+RUN, SLIDE, REPORT, SCORES = "run.json", "slide.json", "report.html", "scores.csv"
+_SUMMARIES = (REPORT, SCORES)
+_SLIDE_FILES = (
+    "cells.parquet",
+    "excluded.parquet",
+    "cells.geojson",
+    "cells.geojson.gz",
+    "figures.json",
+    REPORT,
+)
+
+
+def _not_ours(path: Path) -> InputError:
+    return InputError(
+        f"{path} was not written by histolink, or has been changed since: move it, or choose another -o folder"
+    )
+
+
+def _read_record(path: Path) -> Record:
+    """Empty if there is no such file."""
+    if not os.path.lexists(path):
+        return {}
+    try:
+        record: Record = json.loads(path.read_bytes())
+        version = record["format_version"] if record["software"] == "histolink" else None
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        raise _not_ours(path) from error
+    if not isinstance(version, int):
+        raise _not_ours(path)
+    if version > FORMAT_VERSION:
+        raise InputError(
+            f"{path} has format version {version}, from a newer histolink: upgrade, or choose another -o folder"
+        )
+    return record
+
+
+def _check_ours(folder: Path, names: Sequence[str], record: Record) -> None:
+    for name in names:
+        path = folder / name
+        known = (record.get("files", {}).get(name), record.get("replacing", {}).get(name))
+        if os.path.lexists(path) and not (path.is_file() and file_digest(path) in known):
+            raise _not_ours(path)
+
+
+def _present(folder: Path, names: Sequence[str]) -> dict[str, str]:
+    return {name: file_digest(folder / name) for name in names if (folder / name).is_file()}
+
+
+class ResultFolder:
+    """Use as a context manager, which keeps other runs out."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self._draft = path / UNFINISHED
+        self._lock = FileLock(path / ".histolink-lock", timeout=0)
+
+    def __enter__(self) -> Self:
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+            self._lock.acquire()
+        except Timeout as error:
+            raise InputError(f"another histolink run is writing to {self.path}") from error
+        except OSError as error:
+            raise InputError(f"{self.path} cannot be used as the output folder: {error.strerror}") from error
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._lock.release()
+
+    def records(self) -> dict[str, Record]:
+        """What the folder holds for each slide key, finished or not."""
+        return {path.parent.name: _read_record(path) for path in sorted(self.path.glob(f"[!.]*/{SLIDE}"))}
+
+    def assign_keys(self, slides: Sequence[Path]) -> dict[Path, str]:
+        """A slide keeps the key that it has here. A new one takes its file name, unless another has that too."""
+        known = {record["source"]: key for key, record in self.records().items()}
+        names = Counter(slide.name.casefold() for slide in slides if str(slide) not in known)
+        names.update(name.casefold() for name in (*known.values(), RUN, *_SUMMARIES))
+        keys = {}
+        for slide in slides:
+            suffix = hashlib.sha256(os.fsencode(slide)).hexdigest()[:8]
+            is_free = names[slide.name.casefold()] == 1 and not slide.name.startswith(".")
+            keys[slide] = known.get(
+                str(slide), slide.name if is_free else f"{slide.name.lstrip('.')}~{suffix}"
+            )
+        return keys
+
+    def check_slide_is_ours(self, key: str) -> None:
+        folder = self.path / key
+        if os.path.lexists(folder) and not folder.is_dir():
+            raise _not_ours(folder)
+        _check_ours(folder, _SLIDE_FILES, _read_record(folder / SLIDE))
+
+    def current(self, key: str, fingerprint: str) -> Record | None:
+        """The slide's record, if its finished files came from these very inputs."""
+        folder = self.path / key
+        record = _read_record(folder / SLIDE) if folder.is_dir() else {}
+        is_current = record.get("finished") and record["fingerprint"] == fingerprint
+        return record if is_current and all((folder / name).is_file() for name in record["files"]) else None
+
+    def begin(self, description: Record) -> Record:
+        """Mark the folder as unfinished, and return the last run's record."""
+        previous = _read_record(self.path / RUN)
+        _check_ours(self.path, _SUMMARIES, previous)
+        carried = {"failures": previous.get("failures", []), "files": _present(self.path, _SUMMARIES)}
+        write_json(self.path / RUN, {"finished": False} | description | carried)
+        for name in _SUMMARIES:
+            (self.path / name).unlink(missing_ok=True)
+        return previous
+
+    def finish(self, description: Record, scores: bytes, report: bytes) -> None:
+        contents = {REPORT: report, SCORES: scores}
+        description = description | {
+            "files": {name: hashlib.sha256(data).hexdigest() for name, data in contents.items()}
+        }
+        write_json(self.path / RUN, {"finished": False} | description)
+        for name, data in contents.items():
+            write_atomically(self.path / name, data)
+        write_json(self.path / RUN, {"finished": True} | description)
+
+    @contextmanager
+    def drafting(self) -> Iterator[Path]:
+        """A hidden folder to write a slide's files in, before `commit` moves them into place."""
+        shutil.rmtree(self._draft, ignore_errors=True)
+        self._draft.mkdir()
+        try:
+            yield self._draft
+        finally:
+            shutil.rmtree(self._draft, ignore_errors=True)
+
+    def commit(self, key: str, record: Record) -> None:
+        folder = self.path / key
+        files = _present(self._draft, _SLIDE_FILES)
+        for name in files:
+            flush_to_disk(self._draft / name)
+        finished = {"finished": True} | record | {"files": files}
+        if not folder.exists():
+            write_json(self._draft / SLIDE, finished)
+            self._draft.rename(folder)
+            return
+        # Files go one by one, since the folder may also hold the user's. Old and new are never there together.
+        self.check_slide_is_ours(key)
+        old = _present(folder, _SLIDE_FILES)
+        write_json(
+            folder / SLIDE, {"finished": False, "source": record["source"], "files": files, "replacing": old}
+        )
+        for name in old:
+            (folder / name).unlink()
+        for name in files:
+            (self._draft / name).replace(folder / name)
+        write_json(folder / SLIDE, finished)

@@ -1,0 +1,94 @@
+"""Streams nuclei into GeoParquet."""
+
+import json
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+from pyarrow import parquet
+
+from histolink.arrays import Array
+from histolink.cells import CLASS_NAMES, Cells
+from histolink.markers.nuclear import COLOUR_NAMES
+from histolink.results.files import FORMAT_VERSION
+
+_ROW_GROUP = 32_768
+_METADATA = {
+    "geo": json.dumps(
+        {
+            "version": "1.1.0",
+            "primary_column": "geometry",
+            # Without an explicit null, readers would take pixels for longitude and latitude.
+            "columns": {"geometry": {"encoding": "WKB", "geometry_types": ["Polygon"], "crs": None}},
+        }
+    ),
+    "histolink": json.dumps({"format_version": FORMAT_VERSION, "frame": "level-0 pixels, origin top-left"}),
+}
+
+
+def _well_known_binary(rings: Array) -> pa.Array:
+    count, points = rings.shape[:2]
+    records = np.empty(count, [("little_endian", "u1"), ("header", "<u4", 3), ("ring", "<f8", (points, 2))])
+    records["little_endian"], records["header"], records["ring"] = 1, (3, 1, points), rings
+    offsets = np.arange(count + 1, dtype=np.int32) * records.itemsize
+    return pa.Array.from_buffers(
+        pa.binary(), count, [None, pa.py_buffer(offsets), pa.py_buffer(records.view(np.uint8))]
+    )
+
+
+def _named(names: Sequence[str], indices: Array) -> pa.Array:
+    return pa.DictionaryArray.from_arrays(
+        indices.astype(np.int32), pa.array(names, pa.string())
+    ).dictionary_decode()
+
+
+class CellTable:
+    """Add at least one batch, even an empty one: the first sets the columns."""
+
+    def __init__(self, path: Path, region_names: Sequence[str]) -> None:
+        self._path, self._region_names = path, region_names
+        self._writer: parquet.ParquetWriter | None = None
+        self._waiting: list[pa.Table] = []
+        self._waiting_rows = self.count = 0
+
+    def add(self, cells: Cells, zones: Array) -> None:
+        columns = {
+            "id": np.arange(self.count + 1, self.count + len(cells) + 1),
+            "region": _named(self._region_names, zones),
+            "x": cells.centres[:, 0],
+            "y": cells.centres[:, 1],
+            "geometry": _well_known_binary(cells.rings),
+            "class": _named(CLASS_NAMES, cells.classes),
+            "dab": pa.nulls(len(cells), pa.float32()),
+            **cells.measurements,
+            "origin": _named(["machine"], np.zeros(len(cells))),
+        }
+        if "colour" in columns:
+            columns["colour"] = _named(COLOUR_NAMES, cells.measurements["colour"])
+        self._waiting.append(pa.table(columns, metadata=_METADATA))
+        self.count += len(cells)
+        self._waiting_rows += len(cells)
+        if self._waiting_rows >= _ROW_GROUP:
+            self.flush()
+
+    def flush(self) -> None:
+        if not self._waiting:
+            return
+        table = pa.concat_tables(self._waiting)
+        self._waiting, self._waiting_rows = [], 0
+        if self._writer is None:
+            text = [column.name for column in table.schema if column.type == pa.string()]
+            self._writer = parquet.ParquetWriter(
+                self._path,
+                table.schema,
+                compression="zstd",
+                use_dictionary=text,
+                write_statistics=["id", "x", "y"],
+            )
+        self._writer.write_table(table)
+
+    def close(self) -> None:
+        """Rows not yet flushed are dropped."""
+        if self._writer is not None:
+            self._writer.close()

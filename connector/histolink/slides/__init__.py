@@ -1,0 +1,1 @@
+"""Pixels: readers, pixel size, tissue, tiling and stains."""

@@ -1,0 +1,32 @@
+"""The colour of bare glass: estimating it, and balancing pictures to it."""
+
+import cv2
+import numpy as np
+
+from histolink.arrays import Array, Pixels
+
+BALANCED_WHITE = 240
+"""Where glass lands after balancing, which leaves room for noise above it."""
+
+_DARKEST_GLASS = 135
+_STRONGEST_TINT = 0.82
+
+
+def estimate_white(colours: Array) -> Array:
+    """The RGB of glass among an N x 3 sample of smoothed colours.
+
+    A picture may hold no glass at all. Its brightest colour is then tissue, and calling that white would
+    erase stain, so a colour too dark or too tinted for a lamp gives way to a neutral white.
+    """
+    colours = colours.astype(np.float32)
+    brightness = colours.sum(axis=1)
+    white = np.median(colours[brightness >= 0.97 * np.quantile(brightness, 0.99)], axis=0)
+    if white.max() < _DARKEST_GLASS or white.min() < _STRONGEST_TINT * white.max():
+        return np.full(3, max(float(white.max()), BALANCED_WHITE))
+    return np.asarray(white, np.float64)
+
+
+def balance(pixels: Pixels, white: Array) -> Pixels:
+    """Scale each channel so that glass is the same neutral grey on every slide."""
+    table = np.arange(256)[:, None] * (BALANCED_WHITE / white)
+    return cv2.LUT(pixels, np.clip(table.round(), 0, 255).astype(np.uint8)[None])

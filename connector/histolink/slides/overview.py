@@ -1,0 +1,109 @@
+"""The whole slide at low power: its white point, and whether it is brightfield at all."""
+
+import math
+from dataclasses import dataclass
+
+import cv2
+import numpy as np
+
+from histolink.arrays import Array, Pixels
+from histolink.errors import UnsuitableSlideError
+from histolink.parallel import ordered_map
+from histolink.slides.light import BALANCED_WHITE, estimate_white
+from histolink.slides.slide import Box, Slide
+from histolink.slides.view import View
+
+_FINEST_MPP, _USUAL_MPP = 1.5, 8.0
+_FEWEST_PIXELS, _MOST_PIXELS = 1e6, 10e6
+_WHITE_SAMPLE = 250_000
+
+
+@dataclass(frozen=True)
+class Overview:
+    view: View
+    pixels: Pixels
+    """The view's extent. Areas that were not scanned are white."""
+    scanned: Array
+    white: Array
+
+    @property
+    def mpp(self) -> float:
+        return math.sqrt(self.view.mpp.prod())
+
+    def square(self, side_um: float) -> Array:
+        """A structuring element of about that size."""
+        return np.ones((2 * round(side_um / self.mpp / 2) + 1,) * 2, np.uint8)
+
+    def to_pixels(self, points: Array) -> Array:
+        """From level-0 (x, y) to positions in `pixels`."""
+        return np.asarray(points / self.view.scale - self.view.extent[:2])
+
+    def to_slide(self, points: Array) -> Array:
+        return np.asarray((points + self.view.extent[:2]) * self.view.scale)
+
+
+def channel_range(pixels: Pixels) -> tuple[Array, Array]:
+    """The darkest and the brightest channel of each pixel."""
+    red, green, blue = cv2.split(pixels)
+    return cv2.min(cv2.min(red, green), blue), cv2.max(cv2.max(red, green), blue)
+
+
+def roughness(plane: Array) -> Array:
+    """The range of values around each pixel."""
+    return cv2.morphologyEx(plane, cv2.MORPH_GRADIENT, np.ones((3, 3), np.uint8))
+
+
+def _broad(mask: Array, side: int) -> Array:
+    """The parts of a mask that a square of this side fits into."""
+    return np.asarray(
+        cv2.morphologyEx(mask.view(np.uint8), cv2.MORPH_OPEN, np.ones((side | 1,) * 2, np.uint8)) > 0
+    )
+
+
+def _check_brightfield(darkest: Array, brightest: Array, scanned: Array, side: int) -> None:
+    area = max(np.count_nonzero(scanned), 1)
+
+    def share(mask: Array) -> float:
+        return float(np.count_nonzero(mask & scanned) / area)
+
+    has_light_ground = share(_broad(darkest > 120, side)) > 0.01
+    if not has_light_ground and (share(brightest < 50) > 0.5 or share(darkest < 40) > 0.9):
+        raise UnsuitableSlideError("its background is dark, as in fluorescence; only brightfield is analysed")
+
+
+def _glass_colour(pixels: Pixels, darkest: Array, scanned: Array, side: int) -> Array:
+    # Converters fill unscanned areas with pure white. Where there is real glass besides, that is the lamp.
+    filler = _broad(darkest >= 254, side)
+    glass = scanned & ~filler & _broad((darkest > 170) & (roughness(darkest) <= 4), side)
+    if np.count_nonzero(glass) > 0.1 * np.count_nonzero(scanned & ~filler):
+        scanned = glass
+    step = math.ceil(math.sqrt(np.count_nonzero(scanned) / _WHITE_SAMPLE)) or 1
+    colours = pixels[::step, ::step][scanned[::step, ::step]]
+    return estimate_white(colours) if len(colours) else np.full(3, float(BALANCED_WHITE))
+
+
+def read_overview(slide: Slide, slide_mpp: tuple[float, float], workers: int) -> Overview:
+    area = slide.bounds.width * slide.bounds.height * math.prod(slide_mpp)
+    mpp = max(min(math.sqrt(area / _FEWEST_PIXELS), _USUAL_MPP), math.sqrt(area / _MOST_PIXELS), _FINEST_MPP)
+    view = View(slide, slide_mpp, mpp, tolerance=0.25)
+    pixels = np.empty((view.extent.height, view.extent.width, 3), np.uint8)
+    scanned = np.ones(pixels.shape[:2], bool)
+
+    def paste(box: Box) -> None:
+        sample, place = view.sample(box), box.slices_in(view.extent)
+        if sample.shape[2] == 4:
+            scanned[place] = sample[..., 3] >= 128
+            # Alpha is divided out, so that a half-covered pixel has the colour of its covered half.
+            sample = np.where(
+                scanned[place][..., None], cv2.cvtColor(sample, cv2.COLOR_mRGBA2RGBA)[..., :3], 255
+            )
+        pixels[place] = sample
+
+    for _ in ordered_map(paste, view.extent.split(min(view.largest_box, 1024)), workers):
+        pass
+    darkest, brightest = channel_range(pixels)
+    side = max(round(40 / view.mpp[0]), 3)
+    _check_brightfield(darkest, brightest, scanned, side)
+    # Other converters fill with black.
+    scanned &= cv2.dilate(_broad(brightest <= 1, side).view(np.uint8), np.ones((3, 3), np.uint8)) == 0
+    return Overview(view, pixels, scanned, _glass_colour(pixels, darkest, scanned, side))

@@ -1,0 +1,27 @@
+"""PNG and JPEG pictures, which are decoded whole."""
+
+from pathlib import Path
+
+import imagecodecs
+import numpy as np
+from PIL import JpegImagePlugin, PngImagePlugin
+
+from histolink.slides.samples import check_fits_in_memory, full_scale, to_display
+from histolink.slides.slide import Box, Level, Slide
+
+_UM_PER_INCH = 25_400
+
+
+def open_picture(path: Path, *, is_png: bool) -> Slide:
+    with (PngImagePlugin.PngImageFile if is_png else JpegImagePlugin.JpegImageFile)(path) as header:
+        check_fits_in_memory(*header.size)
+        dpi = header.info.get("dpi", (0, 0))
+        # Pillow would cut a 16-bit PNG to its high bytes, which leaves 12-bit data black.
+        samples = np.atleast_3d(
+            imagecodecs.png_decode(path.read_bytes()) if is_png else header.convert("RGB")
+        )
+    pixels = to_display(samples, full_scale(samples))
+    whole = Box(0, 0, *header.size)
+    level = Level(whole.width, whole.height, (1, 1), lambda box: pixels[box.slices_in(whole)])
+    mpp = (_UM_PER_INCH / float(dpi[0]), _UM_PER_INCH / float(dpi[1])) if min(dpi) > 0 else None
+    return Slide([level], whole, mpp, is_plain=True)

@@ -1,0 +1,101 @@
+"""Adds up a slide's nuclei as they stream past, and turns the sums into rows of scores."""
+
+from collections import defaultdict
+from dataclasses import asdict
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from histolink.arrays import Array
+from histolink.cells import CLASS_NAMES, CLASSES, EXCLUDED, UNCLASSIFIED, Cells
+from histolink.markers.hotspot import find_hot_spot
+from histolink.markers.names import OUTLINES_ONLY
+from histolink.markers.nuclear import RED
+from histolink.profile import Profile
+from histolink.regions import Zoning
+from histolink.score import Score, score_counts
+
+Row: TypeAlias = dict[str, Any]
+
+_BLURRED_BELOW = 0.42
+_BROWN_AROUND, _BLURRED, _RED = range(len(CLASS_NAMES), len(CLASS_NAMES) + 3)
+_FLAG_SHARES = {
+    "brown_background": (_BROWN_AROUND, 0.25),
+    "blurred": (_BLURRED, 0.5),
+    "pigment_or_ink": (EXCLUDED, 0.02),
+}
+
+
+class Tally:
+    """One row of sums for each zone, and a last one for the slide."""
+
+    def __init__(self, zoning: Zoning, marker: str, profile: Profile, mpp: tuple[float, float]) -> None:
+        self._zones = [*zoning.zones, zoning.pooled]
+        self._marker, self._profile, self._mpp = marker, profile, np.array(mpp)
+        self._is_pooled = np.array([zone.is_tumour == zoning.pooled.is_tumour for zone in zoning.zones], bool)
+        self._sums = np.zeros((len(self._zones), _RED + 1), np.int64)
+        self._spots: dict[int, list[Array]] = defaultdict(list)
+
+    def add(self, cells: Cells, nuclei: Array, zones: Array) -> None:
+        """Count `cells[nuclei[i]]` in `zones[i]`, and once in the slide's row however many zones it is in."""
+        traits = np.zeros((len(cells), _RED + 1), bool)
+        traits[np.arange(len(cells)), cells.classes] = True
+        traits[:, _BLURRED] = cells.measurements["sharpness"] < _BLURRED_BELOW
+        if self._marker != OUTLINES_ONLY:
+            traits[:, _BROWN_AROUND] = cells.measurements["dab_around"] > self._profile.weak
+            traits[:, _RED] = cells.measurements["colour"] == RED
+        groups = {int(zone): nuclei[zones == zone] for zone in np.unique(zones)}
+        groups[len(self._zones) - 1] = np.unique(nuclei[self._is_pooled[zones]])
+        for zone, members in groups.items():
+            self._sums[zone] += traits[members].sum(axis=0)
+            if self._marker == "ki67" and self._zones[zone].is_tumour:
+                counted = members[cells.classes[members] != EXCLUDED]
+                spots = np.column_stack([cells.centres[counted] * self._mpp, cells.classes[counted] > 0])
+                self._spots[zone].append(spots.astype(np.float32))
+
+    @property
+    def has_red_chromogen(self) -> bool:
+        """A few red nuclei hardly change a slide's colour, yet scoring them as negative would be wrong."""
+        sums = self._sums[:-1].sum(axis=0)
+        red, brown = sums[_RED], sums[1:UNCLASSIFIED].sum()
+        if self._profile.method == "published":
+            brown -= red
+        return bool(red >= max(3, 0.005 * sums[: EXCLUDED + 1].sum()) and red > brown)
+
+    def _hot_spot(self, zone: int) -> Row:
+        spots = np.concatenate([np.empty((0, 3), np.float32), *self._spots[zone]])
+        spot = find_hot_spot(spots[:, :2], spots[:, 2] > 0)
+        if spot is None:
+            return {}
+        x, y = (spot.centre / self._mpp).round().tolist()
+        return {"hot_spot_percent": spot.percent, "hot_spot_x": int(x), "hot_spot_y": int(y)}
+
+    def _row(self, index: int) -> Row:
+        zone, sums = self._zones[index], self._sums[index].tolist()
+        if self._marker == OUTLINES_ONLY:
+            score = Score(sums[UNCLASSIFIED], flags=("outlines_only",))
+        else:
+            counts = dict(zip(CLASSES, sums, strict=False))
+            score = score_counts(**counts, marker=self._marker, profile=self._profile, tumour=zone.is_tumour)
+        found = sum(sums[: EXCLUDED + 1])
+        flags = [*score.flags, *zone.flags]
+        flags += [flag for flag, (trait, share) in _FLAG_SHARES.items() if sums[trait] > share * found]
+        if self._marker != OUTLINES_ONLY and not zone.is_tumour:
+            flags.append("not_tumour_region")
+        described = {
+            "region": zone.name,
+            "region_class": zone.class_name,
+            "marker": self._marker,
+            "area_mm2": zone.area_mm2,
+        }
+        return (
+            described | asdict(score) | {"excluded": sums[EXCLUDED], "flags": flags} | self._hot_spot(index)
+        )
+
+    def rows(self) -> list[Row]:
+        """A row for each zone, then the slide's."""
+        *rows, pooled = map(self._row, range(len(self._zones)))
+        calls = {row["status"] for row in rows if row["status"] and "few_cells" not in row["flags"]}
+        if len(calls) > 1:
+            pooled["flags"].append("regions_disagree")
+        return [*rows, pooled]
