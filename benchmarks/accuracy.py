@@ -8,9 +8,9 @@ from pathlib import Path
 import numpy as np
 import pyarrow as pa
 import shapely
-from common import histolink, parser, read_csv
 from pyarrow import parquet
 
+from common import histolink, parser, read_csv
 from histolink.agreement.matching import Matching, match_outlines, match_points
 from histolink.arrays import Array
 from histolink.dataset import Field, read_dataset
@@ -50,12 +50,8 @@ def outlines(name: str, fields: Sequence[Field], marker: str, options: Sequence[
         matched_called += list(is_positive(cells)[matching.found])
         if marker != "none" and (path := field.folder / "classes" / f"{field.name}.csv").exists():
             truth = {int(row["id"]): row["class"] == "positive" for row in read_csv(path)}
-            agreed += list(
-                is_positive(cells)[matching.found] == [truth[label] for label in matching.reference]
-            )
-    hits, found, labelled = np.sum(
-        [(len(m.found), m.found_total, m.reference_total) for m in matchings], axis=0
-    )
+            agreed += list(is_positive(cells)[matching.found] == [truth[label] for label in matching.reference])
+    hits, found, labelled = np.sum([(len(m.found), m.found_total, m.reference_total) for m in matchings], axis=0)
     print(
         f"{name}: F1 {2 * hits / (found + labelled):.3f} (precision {hits / found:.3f}, recall {hits / labelled:.3f}; "
         f"mean over {len(fields)} images {np.mean([matching.f1 for matching in matchings]):.3f})"
@@ -63,9 +59,7 @@ def outlines(name: str, fields: Sequence[Field], marker: str, options: Sequence[
     if agreed:
         print(f"  positive or negative as labelled: {np.mean(agreed):.1%} of matched nuclei")
     elif marker != "none":
-        print(
-            f"  called positive: {np.mean(called):.2%} of all nuclei, {np.mean(matched_called):.2%} of matched ones"
-        )
+        print(f"  called positive: {np.mean(called):.2%} of all nuclei, {np.mean(matched_called):.2%} of matched ones")
 
 
 def points(name: str, fields: Sequence[Field], options: Sequence[str]) -> None:
@@ -80,15 +74,9 @@ def points(name: str, fields: Sequence[Field], options: Sequence[str]) -> None:
         ours = is_positive(cells)
         among_found = ours[matching.found].mean()
         errors.append(
-            [
-                among_found - truth[matching.reference].mean(),
-                among_found - truth.mean(),
-                ours.mean() - truth.mean(),
-            ]
+            [among_found - truth[matching.reference].mean(), among_found - truth.mean(), ours.mean() - truth.mean()]
         )
-    print(
-        f"{name}: {hits / marked:.3f} of marked cells found within 4 µm; error of percent positive, in points:"
-    )
+    print(f"{name}: {hits / marked:.3f} of marked cells found within 4 µm; error of percent positive, in points:")
     labels = (
         "marked cells found, against their own marks",
         "marked cells found, against all marks",
@@ -109,20 +97,12 @@ def main() -> None:
     outlines("EpCAM (development)", read_dataset(data / "breast_epcam_ihc"), "er", options)
     points("BCData (development)", read_dataset(data / "bcdata_ki67_points"), options)
     if arguments.test:
+        outlines("MoNuSeg test", [f for f in read_dataset(data / "monuseg") if f.split == "test"], "none", options)
         outlines(
-            "MoNuSeg test", [f for f in read_dataset(data / "monuseg") if f.split == "test"], "none", options
+            "TNBC patients 09-11", [f for f in read_dataset(data / "tnbc") if f.group >= "patient09"], "none", options
         )
         outlines(
-            "TNBC patients 09-11",
-            [f for f in read_dataset(data / "tnbc") if f.group >= "patient09"],
-            "none",
-            options,
-        )
-        outlines(
-            "DeepLIIF test",
-            [f for f in read_dataset(data / "deepliif_ki67") if f.split == "test"],
-            "ki67",
-            options,
+            "DeepLIIF test", [f for f in read_dataset(data / "deepliif_ki67") if f.split == "test"], "ki67", options
         )
 
 

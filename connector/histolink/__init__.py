@@ -12,17 +12,7 @@ if TYPE_CHECKING:
     from histolink.score import Score, score_counts
 
 __version__ = "0.1.0"
-__all__ = [
-    "HistolinkError",
-    "InputError",
-    "Profile",
-    "Run",
-    "Score",
-    "SlideError",
-    "demo",
-    "prelabel",
-    "score_counts",
-]
+__all__ = ["HistolinkError", "InputError", "Profile", "Run", "Score", "SlideError", "demo", "prelabel", "score_counts"]
 
 # Imported on first use, so that `histolink --help` loads no numerical library.
 _HOMES = {

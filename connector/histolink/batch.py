@@ -23,7 +23,7 @@ from histolink.jobs import FIGURES, Job, run_job
 from histolink.markers.names import LABELS, parse_marker
 from histolink.parallel import default_workers
 from histolink.pipeline import Settings
-from histolink.platforms.folder import find_region_files, find_slides
+from histolink.platforms.folder import content_mark, find_region_files, find_slides
 from histolink.platforms.geojson import read_regions
 from histolink.platforms.slides_table import Entry, read_slides_table
 from histolink.profile import load_profiles
@@ -67,22 +67,21 @@ def _summary(record: Record) -> str:
         if row[column] is not None
     ]
     flags = f" [{', '.join(row['flags'])}]" if row["flags"] else ""
-    return "\n  ".join(
-        [", ".join(parts) + flags + (" (unchanged)" if record.get("reused") else ""), *record["notes"]]
-    )
+    return "\n  ".join([", ".join(parts) + flags + (" (unchanged)" if record.get("reused") else ""), *record["notes"]])
 
 
 def _finish(results: ResultFolder, description: Record, failures: list[Record]) -> None:
     """Summarise every finished slide in the folder, from this run or an earlier one."""
-    records = {key: record | {"key": key} for key, record in results.records().items() if record["finished"]}
+    records: dict[str, Record] = {
+        key: record | {"key": key} for key, record in results.records().items() if record["finished"]
+    }
     for failure in failures:
         for row in records.get(failure["slide"], {}).get("rows", []):
             row["flags"].append("stale")
     shown = (results.path / key / FIGURES for key in list(records)[:MOST_SLIDES_IN_DETAIL])
     figures = {path.parent.name: json.loads(path.read_bytes()) for path in shown if path.is_file()}
     slides = {
-        key: {name: record[name] for name in ("source", "fingerprint", "seconds")}
-        for key, record in records.items()
+        key: {name: record[name] for name in ("source", "fingerprint", "seconds")} for key, record in records.items()
     }
     results.finish(
         description | {"slides": slides, "failures": failures},
@@ -114,9 +113,7 @@ def prelabel(
     A slide that cannot be analysed is listed in `Run.failures`, and the others go on.
     """
     started = time.perf_counter()
-    paths = find_slides(
-        [Path(path) for path in ([slides] if isinstance(slides, str | os.PathLike) else slides)]
-    )
+    paths = find_slides([Path(path) for path in ([slides] if isinstance(slides, str | os.PathLike) else slides)])
     marker = None if marker is None else parse_marker(marker)
     classes = (roi_classes,) if isinstance(roi_classes, str) else tuple(roi_classes)
     if classes and rois is None:
@@ -135,11 +132,7 @@ def prelabel(
     def job_for(path: Path, key: str) -> Job:
         entry, lacks_rois = entries.get(path, Entry()), rois is not None and path not in regions
         settings = Settings(
-            mpp=given_mpp,
-            tile=tile_size,
-            roi_classes=classes,
-            all_tumour=all_tumour,
-            field_is_tumour=not lacks_rois,
+            mpp=given_mpp, tile=tile_size, roi_classes=classes, all_tumour=all_tumour, field_is_tumour=not lacks_rois
         )
         flags = ("no_roi_file",) if lacks_rois else ()
         return Job(
@@ -170,11 +163,9 @@ def prelabel(
     }
     run = Run(Path(output), [], [])
     with ResultFolder(run.output) as results:
-        keys = results.assign_keys(paths)
+        keys = results.assign_keys({path: content_mark(path) for path in paths})
         previous = results.begin(description)
-        for path in tqdm(
-            paths, "slides", unit="slide", leave=False, disable=None if progress and paths[1:] else True
-        ):
+        for path in tqdm(paths, "slides", unit="slide", leave=False, disable=None if progress and paths[1:] else True):
             key = keys[path]
             try:
                 record = run_job(job_for(path, key), segmenter, results, workers, key if progress else None)

@@ -23,9 +23,7 @@ def areas_and_centres(outlines: Array) -> tuple[Array, Array]:
     there = np.roll(here, -1, axis=1)
     cross = here[..., 0] * there[..., 1] - here[..., 1] * there[..., 0]
     doubled = cross.sum(axis=1)
-    return abs(doubled) / 2, origin[:, 0] + np.einsum("nv,nvc->nc", cross, here + there) / (
-        3 * doubled[:, None]
-    )
+    return abs(doubled) / 2, origin[:, 0] + np.einsum("nv,nvc->nc", cross, here + there) / (3 * doubled[:, None])
 
 
 @dataclass(frozen=True)

@@ -28,9 +28,7 @@ def _write_inputs(folder: Path) -> None:
     for _, _, shape, shares in _PIECES:
         centre, radius = shape.centroid, shape.bounds[2] - shape.centroid.x - 40
         ripple = 1 - 0.06 * np.sin(3 * np.arctan2(ys - centre.y, xs - centre.x)) ** 2
-        pieces.append(
-            synthetic_tissue(np.hypot(xs - centre.x, ys - centre.y) < radius * ripple, _MPP, shares).pixels()
-        )
+        pieces.append(synthetic_tissue(np.hypot(xs - centre.x, ys - centre.y) < radius * ripple, _MPP, shares).pixels())
     write_pyramid(folder / "synthetic_ER.tif", np.minimum(*pieces), _MPP, "Synthetic slide: not real tissue")
     features = [
         {
@@ -40,16 +38,11 @@ def _write_inputs(folder: Path) -> None:
         }
         for name, kind, shape, _ in _PIECES
     ]
-    (folder / "synthetic_ER.geojson").write_text(
-        json.dumps({"type": "FeatureCollection", "features": features})
-    )
+    (folder / "synthetic_ER.geojson").write_text(json.dumps({"type": "FeatureCollection", "features": features}))
     # The picture states no pixel size; this one fits its nuclei.
-    Image.fromarray(skimage.data.immunohistochemistry()).save(
-        folder / "scikit-image_ihc.png", dpi=(25_400 / _MPP,) * 2
-    )
-    (folder / "slides.csv").write_text(
-        "slide,patient,marker\nsynthetic_ER,synthetic,er\nscikit-image_ihc,,none\n"
-    )
+    Image.fromarray(skimage.data.immunohistochemistry()).save(folder / "scikit-image_ihc.png", dpi=(25_400 / _MPP,) * 2)
+    (folder / "scikit-image_ihc.geojson").write_text(shapely.to_geojson(shapely.box(0, 0, 512, 512)))
+    (folder / "slides.csv").write_text("slide,patient,marker\nsynthetic_ER,synthetic,er\nscikit-image_ihc,,none\n")
 
 
 def demo(output: AnyPath = "histolink-demo", *, progress: bool = False) -> Run:

@@ -21,6 +21,4 @@ class MissingExtraError(HistolinkError, ImportError):
     """An optional dependency is not installed."""
 
     def __init__(self, purpose: str, extra: str) -> None:
-        super().__init__(
-            f'{purpose} needs the {extra} extra: run pip install ".[{extra}]" in the source folder'
-        )
+        super().__init__(f'{purpose} needs the {extra} extra: run pip install ".[{extra}]" in the source folder')

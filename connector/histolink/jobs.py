@@ -15,7 +15,7 @@ from histolink import __version__
 from histolink.errors import SlideError
 from histolink.markers.names import OUTLINES_ONLY, guess_marker
 from histolink.pipeline import Analysis, Settings
-from histolink.platforms.folder import source_stamp
+from histolink.platforms.folder import content_mark, source_stamp
 from histolink.profile import Profile
 from histolink.regions import Region
 from histolink.results.folder import REPORT, Record, ResultFolder
@@ -26,6 +26,7 @@ from histolink.slides.opening import open_slide
 from histolink.slides.slide import Slide
 
 FIGURES = "figures.json"
+_NO_TUMOUR = "No clinical scores: nothing is marked as tumour. Give --rois, or --all-tumour if there is no control."
 _BAR = "{desc} {percentage:3.0f}%|{bar}| {n:.1f}/{total:.1f} mm², {remaining} left"
 
 
@@ -57,16 +58,12 @@ def _prepare(job: Job, slide: Slide, engine: Engine, workers: int) -> tuple[Anal
     marker, *notes = (job.marker,) if job.marker else guess_marker(f"{job.path.stem} {slide.title}")
     regions = None
     if job.regions is not None:
-        regions = [
-            replace(region, shape=translate(region.shape, *slide.bounds[:2])) for region in job.regions
-        ]
+        regions = [replace(region, shape=translate(region.shape, *slide.bounds[:2])) for region in job.regions]
     analysis = Analysis(
         slide, regions, engine, replace(job.settings, marker=marker, profile=job.profiles[marker]), workers
     )
     if marker != OUTLINES_ONLY and not analysis.zoning.pooled.is_tumour:
-        notes.append(
-            "No clinical scores: no region is marked as tumour. Give --rois, or --all-tumour if the glass holds no control."
-        )
+        notes.append(_NO_TUMOUR)
     return analysis, notes
 
 
@@ -75,6 +72,7 @@ def _describe(job: Job, analysis: Analysis, notes: list[str]) -> Record:
     return {
         "key": job.key,
         "source": str(job.path),
+        "content_mark": content_mark(job.path),
         "settings": asdict(analysis.settings),
         "mpp": analysis.mpp,
         "analysed_mpp": analysis.view.mpp.tolist(),
@@ -118,15 +116,10 @@ def run_job(job: Job, engine: Engine, results: ResultFolder, workers: int, progr
             mininterval=interval,
             delay=interval,
         ) as bar:
-            figures = write_cells(
-                analysis, draft, lambda batch: bar.update(batch.core.width * batch.core.height)
-            )
+            figures = write_cells(analysis, draft, lambda batch: bar.update(batch.core.width * batch.core.height))
         record = _describe(job, analysis, notes) | {"fingerprint": fingerprint, "model_sha256": engine.digest}
         (draft / FIGURES).write_text(json.dumps(figures), encoding="utf-8")
         (draft / REPORT).write_bytes(render_report([record], {job.key: figures}))
-        record["seconds"] = {
-            "survey": round(surveyed - started, 3),
-            "nuclei": round(time.perf_counter() - surveyed, 3),
-        }
+        record["seconds"] = {"survey": round(surveyed - started, 3), "nuclei": round(time.perf_counter() - surveyed, 3)}
         results.commit(job.key, record)
     return record

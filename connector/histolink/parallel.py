@@ -18,9 +18,7 @@ def default_workers() -> int:
     return min(cores, _MOST_WORKERS)
 
 
-def ordered_map(
-    function: Callable[[_Item], _Result], items: Iterable[_Item], workers: int
-) -> Iterator[_Result]:
+def ordered_map(function: Callable[[_Item], _Result], items: Iterable[_Item], workers: int) -> Iterator[_Result]:
     """Like `map`, on threads that run only a little ahead of the consumer, so results never pile up."""
     pool = ThreadPoolExecutor(workers)
     pending: deque[Future[_Result]] = deque()

@@ -81,9 +81,7 @@ class Analysis:
         self._is_field = slide.is_plain and area_mm2 <= LARGEST_FIELD_MM2
         self.stains = self._stains()
         self.zoning = self._zoning(regions)
-        tiles = plan_tiles(
-            self.view, settings.tile, None if self._is_field else self._tissue, self.zoning.wanted
-        )
+        tiles = plan_tiles(self.view, settings.tile, None if self._is_field else self._tissue, self.zoning.wanted)
         # Even bare glass yields one batch, an empty one, from which writers learn the columns.
         self.tiles = tiles or [Box(-ALIGNMENT, -ALIGNMENT, 0, 0)]
         self._tally = Tally(self.zoning, settings.marker, settings.profile, self.mpp)
@@ -97,21 +95,13 @@ class Analysis:
         white = (red, green, blue)
         if self.settings.marker == OUTLINES_ONLY:
             return Stains(white)
-        boxes = (
-            self.view.extent.split(_PATCH_SIDE)
-            if self.view.extent.width * self.view.extent.height < 2**20
-            else []
-        )
-        for x, y in (
-            [] if boxes else (self._tissue.spread_points(_PATCHES) / self.view.scale).astype(int).tolist()
-        ):
+        boxes = self.view.extent.split(_PATCH_SIDE) if self.view.extent.width * self.view.extent.height < 2**20 else []
+        for x, y in [] if boxes else (self._tissue.spread_points(_PATCHES) / self.view.scale).astype(int).tolist():
             boxes.append(Box(x, y, x, y).grown(_PATCH_SIDE // 2))
         patches = list(ordered_map(self.read, boxes, self._workers))
         if profile.check_stain and (reason := wrong_stain(patches, white)):
             raise UnsuitableSlideError(f"{reason}: {_STAIN_ADVICE}")
-        return Stains(
-            white, profile.haematoxylin or estimate_haematoxylin(patches, white), profile.dab or DAB
-        )
+        return Stains(white, profile.haematoxylin or estimate_haematoxylin(patches, white), profile.dab or DAB)
 
     def _zoning(self, regions: Sequence[Region] | None) -> Zoning:
         settings = self.settings
@@ -148,23 +138,15 @@ class Analysis:
         outlines = (outlines[owned] + np.array(box[:2], float)) * view.scale
         outlines = _shortened_to(outlines, anchors[owned] * view.scale, self.slide.bounds).round(2)
         areas, centres = areas_and_centres(outlines)
-        sizes = {
-            "area_um2": (areas * math.prod(self.mpp)).astype(np.float32),
-            "confidence": confidence[owned],
-        }
+        sizes = {"area_um2": (areas * math.prod(self.mpp)).astype(np.float32), "confidence": confidence[owned]}
         cells = Cells(
-            outlines,
-            centres,
-            classes[owned],
-            sizes | {name: values[owned] for name, values in measurements.items()},
+            outlines, centres, classes[owned], sizes | {name: values[owned] for name, values in measurements.items()}
         )
         return cells if self._is_field else cells[self._tissue.piece_at(centres) > 0]
 
     def batches(self) -> Generator[Batch, None, None]:
         """Stream the nuclei, a batch for each of `tiles`, while later tiles are read and segmented."""
-        for core, cells in zip(
-            self.tiles, ordered_map(self._analyse_tile, self.tiles, self._workers), strict=True
-        ):
+        for core, cells in zip(self.tiles, ordered_map(self._analyse_tile, self.tiles, self._workers), strict=True):
             nuclei, zones = self.zoning.members(cells.centres)
             self._tally.add(cells, nuclei, zones)
             kept, first = np.unique(nuclei, return_index=True)

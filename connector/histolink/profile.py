@@ -58,9 +58,7 @@ def _checked(key: str, value: Any) -> Any:
         return value.strip().lower()
     if key in _RANGES:
         if not _is_number(value, _RANGES[key]):
-            raise ValueError(
-                f"{key} must be a number from {_RANGES[key][0]} to {_RANGES[key][1]}, not {value!r}"
-            )
+            raise ValueError(f"{key} must be a number from {_RANGES[key][0]} to {_RANGES[key][1]}, not {value!r}")
         return value
     if key in _VECTOR_RANGES:
         low, high = limits = _VECTOR_RANGES[key]
@@ -77,9 +75,7 @@ def _checked(key: str, value: Any) -> Any:
         if not isinstance(value, bool):
             raise ValueError(f"check_stain must be true or false, not {value!r}")
         return value
-    raise ValueError(
-        f"unknown setting {key!r}: the settings are {', '.join(field.name for field in fields(Profile))}"
-    )
+    raise ValueError(f"unknown setting {key!r}: the settings are {', '.join(field.name for field in fields(Profile))}")
 
 
 def _with_settings(base: Profile, table: dict[str, Any]) -> Profile:

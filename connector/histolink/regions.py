@@ -67,8 +67,7 @@ class TissuePieces:
     def __init__(self, tissue: Tissue, *, is_tumour: bool) -> None:
         self._tissue = tissue
         self.zones = [
-            Zone(name, is_tumour, float(area))
-            for name, area in zip(tissue.names, tissue.areas_mm2, strict=True)
+            Zone(name, is_tumour, float(area)) for name, area in zip(tissue.names, tissue.areas_mm2, strict=True)
         ]
         self.pooled = Zone(POOLED, is_tumour, float(tissue.areas_mm2.sum()))
 
@@ -109,10 +108,8 @@ class DrawnRegions:
         shapes = np.array([region.shape for region in regions], object)
         tumour = np.array([has_class(region, chosen or _TUMOUR_CLASSES) for region in regions], bool)
         other = ~tumour & np.array([not has_class(region, _TUMOUR_CLASSES) for region in regions], bool)
-        ignored = ~tumour & np.array(
-            [region.class_name.lower().startswith("ignore") for region in regions], bool
-        )
-        listed = np.flatnonzero(tumour if chosen else ~ignored)
+        ignored = ~tumour & np.array([region.class_name.lower().startswith("ignore") for region in regions], bool)
+        listed = np.flatnonzero(tumour if chosen else ~ignored).tolist()
         areas, neighbours = shapely.area(shapes), shapely.STRtree(shapes)
         self.zones = []
         for index, name in zip(listed, unique_names([regions[index].name for index in listed]), strict=True):
@@ -120,14 +117,10 @@ class DrawnRegions:
             rivals = near[other[near] & ~ignored[near] & (areas[near] <= areas[index]) & tumour[index]]
             shape = shapely.difference(shapes[index], shapely.union_all(shapes[near[ignored[near]]]))
             flags: tuple[str, ...] = ()
-            if (rest := shapely.difference(shape, shapely.union_all(shapes[rivals]))).area < shape.area * (
-                1 - 1e-6
-            ):
+            if (rest := shapely.difference(shape, shapely.union_all(shapes[rivals]))).area < shape.area * (1 - 1e-6):
                 shape, flags = rest, ("other_region_cut_out",)
             self.zones.append(
-                Zone(
-                    name, bool(tumour[index]), tissue.area_mm2(shape), regions[index].class_name, flags, shape
-                )
+                Zone(name, bool(tumour[index]), tissue.area_mm2(shape), regions[index].class_name, flags, shape)
             )
 
         has_tumour = bool(tumour.any())

@@ -70,11 +70,7 @@ def _receptor_score(score: Score, positives: tuple[int, int, int], marker: str, 
     proportion = _allred_proportion(percent / 100)
     intensity = _allred_intensity(*positives, profile.allred_intensity) if proportion else 0
     is_low = 1 <= percent <= 10
-    raised = {
-        "below_floor": floored,
-        "low_positive": is_low,
-        "weak_staining": percent >= 1 and intensity == 1,
-    }
+    raised = {"below_floor": floored, "low_positive": is_low, "weak_staining": percent >= 1 and intensity == 1}
     return replace(
         score,
         allred_proportion=proportion,

@@ -19,10 +19,7 @@ def _grids(path: Path) -> Iterator[list[list[str]]]:
 
         book = openpyxl.load_workbook(io.BytesIO(path.read_bytes()), read_only=True, data_only=True)
         for sheet in book:
-            yield [
-                ["" if cell is None else str(cell) for cell in row]
-                for row in sheet.iter_rows(values_only=True)
-            ]
+            yield [["" if cell is None else str(cell) for cell in row] for row in sheet.iter_rows(values_only=True)]
         return
     text = path.read_text(encoding="utf-8-sig")
     for separator in _SEPARATORS:

@@ -10,15 +10,15 @@ from histolink.arrays import Array
 from histolink.cells import CLASS_NAMES, CLASSES, EXCLUDED, UNCLASSIFIED, Cells
 from histolink.markers.hotspot import find_hot_spot
 from histolink.markers.names import OUTLINES_ONLY
-from histolink.markers.nuclear import RED
+from histolink.markers.nuclear import RED, REDDISH, STAIN
 from histolink.profile import Profile
 from histolink.regions import Zoning
 from histolink.score import Score, score_counts
 
 Row: TypeAlias = dict[str, Any]
 
-_BLURRED_BELOW = 0.42
-_BROWN_AROUND, _BLURRED, _RED = range(len(CLASS_NAMES), len(CLASS_NAMES) + 3)
+_BLURRED_BELOW = 0.325
+_BROWN_AROUND, _BLURRED, _BROWN, _RED = range(len(CLASS_NAMES), len(CLASS_NAMES) + 4)
 _FLAG_SHARES = {
     "brown_background": (_BROWN_AROUND, 0.25),
     "blurred": (_BLURRED, 0.5),
@@ -43,7 +43,9 @@ class Tally:
         traits[:, _BLURRED] = cells.measurements["sharpness"] < _BLURRED_BELOW
         if self._marker != OUTLINES_ONLY:
             traits[:, _BROWN_AROUND] = cells.measurements["dab_around"] > self._profile.weak
-            traits[:, _RED] = cells.measurements["colour"] == RED
+            colour = cells.measurements["colour"]
+            traits[:, _BROWN] = (colour == STAIN) & (cells.classes > 0)
+            traits[:, _RED] = (colour == RED) | (colour == REDDISH)
         groups = {int(zone): nuclei[zones == zone] for zone in np.unique(zones)}
         groups[len(self._zones) - 1] = np.unique(nuclei[self._is_pooled[zones]])
         for zone, members in groups.items():
@@ -57,10 +59,7 @@ class Tally:
     def has_red_chromogen(self) -> bool:
         """A few red nuclei hardly change a slide's colour, yet scoring them as negative would be wrong."""
         sums = self._sums[:-1].sum(axis=0)
-        red, brown = sums[_RED], sums[1:UNCLASSIFIED].sum()
-        if self._profile.method == "published":
-            brown -= red
-        return bool(red >= max(3, 0.005 * sums[: EXCLUDED + 1].sum()) and red > brown)
+        return bool(sums[_RED] >= max(3, 0.005 * sums[: EXCLUDED + 1].sum()) and sums[_RED] > 2 * sums[_BROWN])
 
     def _hot_spot(self, zone: int) -> Row:
         spots = np.concatenate([np.empty((0, 3), np.float32), *self._spots[zone]])
@@ -88,9 +87,7 @@ class Tally:
             "marker": self._marker,
             "area_mm2": zone.area_mm2,
         }
-        return (
-            described | asdict(score) | {"excluded": sums[EXCLUDED], "flags": flags} | self._hot_spot(index)
-        )
+        return described | asdict(score) | {"excluded": sums[EXCLUDED], "flags": flags} | self._hot_spot(index)
 
     def rows(self) -> list[Row]:
         """A row for each zone, then the slide's."""

@@ -23,18 +23,14 @@ class Matching:
         return 2 * len(self.found) / total if total else float("nan")
 
 
-def _best_first(
-    found: Array, reference: Array, cost: Array, found_total: int, reference_total: int
-) -> Matching:
+def _best_first(found: Array, reference: Array, cost: Array, found_total: int, reference_total: int) -> Matching:
     pairs: dict[int, int] = {}
     taken: set[int] = set()
     for index in np.argsort(cost, kind="stable"):
         if found[index] not in pairs and reference[index] not in taken:
             pairs[found[index]] = reference[index]
             taken.add(reference[index])
-    return Matching(
-        np.array(list(pairs), int), np.array(list(pairs.values()), int), found_total, reference_total
-    )
+    return Matching(np.array(list(pairs), int), np.array(list(pairs.values()), int), found_total, reference_total)
 
 
 def match_outlines(polygons: Array, instances: Array, min_iou: float = 0.5) -> Matching:
@@ -55,9 +51,7 @@ def match_outlines(polygons: Array, instances: Array, min_iou: float = 0.5) -> M
             if iou >= min_iou:
                 rows.append((index, label, -iou))
     found, reference, cost = np.array(rows).reshape(-1, 3).T
-    return _best_first(
-        found.astype(int), reference.astype(int), cost, len(polygons), np.count_nonzero(areas[1:])
-    )
+    return _best_first(found.astype(int), reference.astype(int), cost, len(polygons), int(np.count_nonzero(areas[1:])))
 
 
 def match_points(centres: Array, points: Array, max_distance: float) -> Matching:

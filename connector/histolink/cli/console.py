@@ -32,6 +32,4 @@ def conclude(run: "Run") -> int:
         print(f"histolink: {failure.slide} failed: {failure.error}", file=sys.stderr)
     if not run.failures:
         return 0
-    return (
-        2 if not run.scores and all(isinstance(failure.error, InputError) for failure in run.failures) else 1
-    )
+    return 2 if not run.scores and all(isinstance(failure.error, InputError) for failure in run.failures) else 1

@@ -10,11 +10,7 @@ SUMMARY = "Analyse a bundled IHC picture and a synthetic slide."
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "-o",
-        "--output",
-        default=argparse.SUPPRESS,
-        metavar="OUT",
-        help="the result folder (default: histolink-demo)",
+        "-o", "--output", default=argparse.SUPPRESS, metavar="OUT", help="the result folder (default: histolink-demo)"
     )
 
 

@@ -13,9 +13,7 @@ def add_analysis_options(parser: argparse.ArgumentParser) -> None:
     )
     add("--mpp", help="µm per pixel, as in 0.25 or 0.25x0.5; overrides the file's own")
     add("--profile", help="default, published, or a TOML file of settings for each marker")
-    add(
-        "--slides-table", metavar="TABLE", help="CSV or xlsx with the columns slide, patient, marker, profile"
-    )
+    add("--slides-table", metavar="TABLE", help="CSV or xlsx with the columns slide, patient, marker, profile")
     add(
         "--all-tumour",
         "--all-tumor",

@@ -10,14 +10,10 @@ SUMMARY = "Find, classify and score the nuclei of slides."
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "slides", nargs="+", metavar="SLIDE_OR_FOLDER", help="folders are searched to any depth"
-    )
+    parser.add_argument("slides", nargs="+", metavar="SLIDE_OR_FOLDER", help="folders are searched to any depth")
     parser.add_argument("-o", "--output", required=True, metavar="OUT", help="the result folder")
     parser.add_argument(
-        "--rois",
-        metavar="GEOJSON_OR_FOLDER",
-        help="regions to analyse; in a folder, named after their slides",
+        "--rois", metavar="GEOJSON_OR_FOLDER", help="regions to analyse; in a folder, named after their slides"
     )
     parser.add_argument(
         "--roi-class",

@@ -38,9 +38,7 @@ class Example:
         white = estimate_white(cv2.blur(pixels, (5, 5))[::4, ::4].reshape(-1, 3))
         shift = np.array([[1, 0, label_shift], [0, 1, label_shift]], np.float32)
         flags = cv2.INTER_CUBIC | cv2.WARP_INVERSE_MAP
-        pixels = cv2.warpAffine(
-            pixels, shift, pixels.shape[1::-1], flags=flags, borderMode=cv2.BORDER_REPLICATE
-        )
+        pixels = cv2.warpAffine(pixels, shift, pixels.shape[1::-1], flags=flags, borderMode=cv2.BORDER_REPLICATE)
         area = pixels.shape[0] * pixels.shape[1] * field.mpp**2
         return cls(balance(pixels, white), field.instances(), field.mpp, is_he, weight * area)
 
@@ -89,17 +87,13 @@ def _warp(rng: Generator, example: Example, zoom: float) -> tuple[Array, Array, 
     angle = rng.integers(4) * np.pi / 2 if upright else rng.uniform(0, 2 * np.pi)
     stretch = log_uniform(rng, 0.87, 1.15)
     turn = np.array([[np.cos(angle), -np.sin(angle)], [np.sin(angle), np.cos(angle)]])
-    linear = (
-        turn @ np.diag([stretch * rng.choice([-1, 1]), 1 / stretch]) * MPP / example.mpp / zoom / _LABEL_ZOOM
-    )
+    linear = turn @ np.diag([stretch * rng.choice([-1, 1]), 1 / stretch]) * MPP / example.mpp / zoom / _LABEL_ZOOM
     side = SIDE * _LABEL_ZOOM
     # Upright crops often run off the field, as tiles do at the edge of a picture.
     margin = min(side * np.abs(linear).max() * (0.25 if upright else 0.55), width / 2, height / 2)
     centre = rng.uniform([margin, margin], [width - margin, height - margin])
     matrix = np.column_stack([linear, centre - linear @ np.full(2, side / 2)])
-    source = cv2.transform(
-        wobble(rng, side, rng.uniform(16, 40), 0 if upright else rng.uniform(0, 2.5)), matrix
-    )
+    source = cv2.transform(wobble(rng, side, rng.uniform(16, 40), 0 if upright else rng.uniform(0, 2.5)), matrix)
 
     def warped(picture: Array, interpolation: int, border: int) -> Array:
         return cv2.remap(picture, source, None, interpolation, None, border)
@@ -127,16 +121,12 @@ def _photograph(rng: Generator, light: Array, roughness: float) -> Pixels:
         light = light + rng.uniform(0.2, 1.2) * (light - blur(light, 1.0))
     gain = rng.uniform(0.92, 1.05) * (1 + rng.normal(0, 0.015, 3))
     flare = rng.uniform(-0.06, 0.12) * BALANCED_WHITE
-    light = cv2.transform(
-        light, np.column_stack([np.diag(gain * (1 - flare / BALANCED_WHITE)), gain * flare])
-    )
-    light *= (1 + 0.008 * clouds(rng, SIDE, 60))[..., None]
-    light += rng.standard_normal((SIDE, SIDE, 1), np.float32) * rng.uniform(0, 3)
-    pixels = np.clip(light + 0.5, 0, 255).astype(np.uint8)
+    light = cv2.transform(light, np.column_stack([np.diag(gain * (1 - flare / BALANCED_WHITE)), gain * flare]))
+    light = light * (1 + 0.008 * clouds(rng, SIDE, 60))[..., None]
+    light = light + rng.standard_normal((SIDE, SIDE, 1), np.float32) * rng.uniform(0, 3)
+    pixels: Pixels = np.clip(light + 0.5, 0, 255).astype(np.uint8)
     if rng.random() < 0.3:
-        _, packed = cv2.imencode(
-            ".jpg", pixels[..., ::-1], [cv2.IMWRITE_JPEG_QUALITY, int(rng.integers(65, 96))]
-        )
+        _, packed = cv2.imencode(".jpg", pixels[..., ::-1], [cv2.IMWRITE_JPEG_QUALITY, int(rng.integers(65, 96))])
         pixels = np.asarray(cv2.imdecode(packed, cv2.IMREAD_COLOR))[..., ::-1]
     return pixels
 
@@ -145,6 +135,7 @@ class Crops(NamedTuple):
     """One crop, or a stack of them."""
 
     pixels: Pixels
+    labels: Array
     centredness: Array
     rays: Array
     """In pixels."""
@@ -161,7 +152,8 @@ def random_crop(rng: Generator, example: Example) -> Crops:
     pixels = _photograph(rng, to_light(density), roughness=0.6 if restained else 0.3).copy()
     pixels[~on_field] = BALANCED_WHITE
     centredness, rays = star_targets(labels, GRID * _LABEL_ZOOM)
-    return Crops(pixels, centredness, rays / _LABEL_ZOOM, np.array(restained or not example.is_he))
+    is_ihc = np.array(restained or not example.is_he)
+    return Crops(pixels, labels[::_LABEL_ZOOM, ::_LABEL_ZOOM], centredness, rays / _LABEL_ZOOM, is_ihc)
 
 
 def random_batch(rng: Generator, examples: Sequence[Example], size: int) -> Crops:

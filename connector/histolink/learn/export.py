@@ -43,13 +43,9 @@ def _take_pixels(model: onnx.ModelProto) -> None:
     graph = model.graph
     graph.initializer.append(numpy_helper.from_array(np.array(1 / INK_UNIT, np.float32), "pixel_scale"))
     graph.initializer.append(numpy_helper.from_array(np.array(BALANCED_WHITE, np.uint8), "pixel_zero"))
-    graph.input[0].CopyFrom(
-        helper.make_tensor_value_info("pixels", TensorProto.UINT8, [1, "height", "width", 3])
-    )
+    graph.input[0].CopyFrom(helper.make_tensor_value_info("pixels", TensorProto.UINT8, [1, "height", "width", 3]))
     graph.node.insert(0, helper.make_node("Transpose", ["pixels"], ["planes"], perm=[0, 3, 1, 2]))
-    graph.node.insert(
-        1, helper.make_node("DequantizeLinear", ["planes", "pixel_scale", "pixel_zero"], ["ink"])
-    )
+    graph.node.insert(1, helper.make_node("DequantizeLinear", ["planes", "pixel_scale", "pixel_zero"], ["ink"]))
 
 
 class _Calibration(quantization.CalibrationDataReader):  # type: ignore[misc]
@@ -62,10 +58,7 @@ class _Calibration(quantization.CalibrationDataReader):  # type: ignore[misc]
 
 
 def _quantise(source: Path, target: Path, crops: Pixels) -> None:
-    pixel_range = {
-        "scale": np.array(1 / INK_UNIT, np.float32),
-        "zero_point": np.array(BALANCED_WHITE, np.uint8),
-    }
+    pixel_range = {"scale": np.array(1 / INK_UNIT, np.float32), "zero_point": np.array(BALANCED_WHITE, np.uint8)}
     quantization.quantize_static(
         source,
         target,

@@ -5,7 +5,7 @@ from pathlib import Path
 from histolink.dataset import read_dataset
 from histolink.learn.crops import Example
 
-STEPS = 24_000
+STEPS = 30_000
 
 
 def training_examples(data: Path) -> list[Example]:
@@ -17,9 +17,7 @@ def training_examples(data: Path) -> list[Example]:
         if field.split == "train"
     ]
     examples += [
-        Example.of(field, is_he=True, weight=2)
-        for field in read_dataset(data / "tnbc")
-        if field.group <= "patient08"
+        Example.of(field, is_he=True, weight=2) for field in read_dataset(data / "tnbc") if field.group <= "patient08"
     ]
     examples += [Example.of(field, is_he=True, weight=3) for field in read_dataset(data / "pannuke_breast")]
     examples += [

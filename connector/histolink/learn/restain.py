@@ -48,9 +48,7 @@ class _Crop:
         self.nuclei = self.paint(np.ones(self.ids))
         # Red light is absorbed by haematoxylin and hardly by eosin; green shows all the tissue.
         self.chromatin = density[..., 0] / self._mean_in_nuclei(density[..., 0])
-        self.tissue = np.minimum(
-            density[..., 1] / max(float(np.quantile(density[::4, ::4, 1], 0.6)), 0.08), 2
-        )
+        self.tissue = np.minimum(density[..., 1] / max(float(np.quantile(density[::4, ::4, 1], 0.6)), 0.08), 2)
 
     def _mean_in_nuclei(self, plane: Array) -> float:
         area = float(self.nuclei.sum())
@@ -61,13 +59,11 @@ class _Crop:
         table = values.astype(np.float32)
         table[0] = 0
         painted = cv2.resize(table.take(self.labels), (self.side,) * 2, interpolation=cv2.INTER_AREA)
-        return blur(
-            cv2.remap(painted, self.fray, None, cv2.INTER_LINEAR, None, cv2.BORDER_REPLICATE), self.edge
-        )
+        return blur(cv2.remap(painted, self.fray, None, cv2.INTER_LINEAR, None, cv2.BORDER_REPLICATE), self.edge)
 
     def patches(self, share: float) -> Array:
         """A soft mask of large blobs."""
-        return np.clip(2 * clouds(self.rng, self.side, self.rng.uniform(25, 90)) + 6 * share - 2.5, 0, 1)
+        return np.asarray(np.clip(2 * clouds(self.rng, self.side, self.rng.uniform(25, 90)) + 6 * share - 2.5, 0, 1))
 
     def grains(self, strength: float, coarsest: float = 4) -> Array:
         return np.asarray(np.exp(strength * clouds(self.rng, self.side, self.rng.uniform(0.4, 1) * coarsest)))
@@ -85,18 +81,14 @@ def _counterstain(crop: _Crop, positive: Array, strength: float) -> Array:
 
 def _nuclear_dab(crop: _Crop, positive: Array) -> Array:
     rng = crop.rng
-    amounts = np.minimum(
-        log_uniform(rng, 0.2, 2.2) * np.exp(rng.normal(0, rng.uniform(0.2, 1.5), crop.ids)), 4
-    )
+    amounts = np.minimum(log_uniform(rng, 0.2, 2.2) * np.exp(rng.normal(0, rng.uniform(0.2, 1.5), crop.ids)), 4)
     amounts *= positive
     speckled = rng.random(crop.ids) < rng.uniform(0, 0.7)
     texture = (0.25 + 0.75 * crop.chromatin) ** rng.uniform(0.3, 1.3)
     even = crop.paint(amounts * ~speckled) * crop.grains(rng.uniform(0, 0.2))
     dab = texture * (even + 0.6 * crop.paint(amounts * speckled) * crop.grains(rng.uniform(0.3, 0.9)))
     dab *= crop.grains(rng.uniform(0, 0.5), coarsest=14)
-    return np.asarray(
-        dab + rng.uniform(0, 0.3) * blur(dab, rng.uniform(1, 4)) * crop.grains(0.6, coarsest=10)
-    )
+    return np.asarray(dab + rng.uniform(0, 0.3) * blur(dab, rng.uniform(1, 4)) * crop.grains(0.6, coarsest=10))
 
 
 def _brown_around_nuclei(crop: _Crop, strength: float) -> Array:
@@ -115,16 +107,14 @@ def _brown_around_nuclei(crop: _Crop, strength: float) -> Array:
     stained = amounts.astype(np.float32).take(cells)
     cytoplasm = blur(stained, 1.2) * (0.25 + 0.75 * crop.tissue) * rng.uniform(0.1, 1)
     borders = cv2.morphologyEx(cells, cv2.MORPH_GRADIENT, np.ones((2, 2), np.uint8)) > 0
-    membrane = blur(borders * stained, rng.uniform(0.6, 1.4)) * np.exp(0.6 * clouds(rng, crop.side, 8))
+    membrane = blur(borders * stained, log_uniform(rng, 0.6, 2)) * np.exp(0.6 * clouds(rng, crop.side, 8))
     brown = (cytoplasm + membrane * rng.choice([0, 1, 2.5])) * crop.grains(rng.uniform(0.05, 0.35))
     return np.asarray(strength * brown * crop.patches(rng.uniform(0.4, 1.2)))
 
 
 def _hue(rng: Generator, first: tuple[float, ...], second: tuple[float, ...]) -> Array:
     blend = rng.random()
-    vector = np.maximum(
-        blend * np.array(first) + (1 - blend) * np.array(second) + rng.normal(0, 0.035, 3), 0.03
-    )
+    vector = np.maximum(blend * np.array(first) + (1 - blend) * np.array(second) + rng.normal(0, 0.035, 3), 0.03)
     return np.asarray(vector / np.linalg.norm(vector))
 
 
@@ -132,14 +122,12 @@ def restain(rng: Generator, density: Array, labels: Array) -> Array:
     """The optical density of an invented IHC crop, from that of a square H&E crop and its labels."""
     crop = _Crop(rng, density, labels)
     strength = log_uniform(rng, 0.06, 0.85)
-    positive = rng.random(crop.ids) < rng.choice(
-        [0, rng.uniform(0, 0.5), rng.uniform(0.3, 1.1)], p=[0.25, 0.35, 0.4]
-    )
+    positive = rng.random(crop.ids) < rng.choice([0, rng.uniform(0, 0.5), rng.uniform(0.3, 1.1)], p=[0.25, 0.35, 0.4])
     haematoxylin = _counterstain(crop, positive, strength)
 
     around = np.zeros_like(haematoxylin)
     if rng.random() < (0.2 if positive.any() else 0.8):
-        around += _brown_around_nuclei(crop, strength * log_uniform(rng, 0.3, 3))
+        around += _brown_around_nuclei(crop, strength * log_uniform(rng, 0.3, 4))
     if rng.random() < 0.5:
         around += strength * log_uniform(rng, 0.08, 0.9) * crop.tissue * crop.patches(rng.uniform(0.3, 1.3))
     if rng.random() < 0.25:
@@ -150,16 +138,11 @@ def restain(rng: Generator, density: Array, labels: Array) -> Array:
         dab += _nuclear_dab(crop, positive)
 
     # Unstained fibres and cell edges refract light, and so show as grey lines.
-    relief = np.abs(crop.tissue - blur(crop.tissue, 1.5)) * rng.uniform(0, 2) + crop.tissue * rng.uniform(
-        0, 0.4
-    )
+    relief = np.abs(crop.tissue - blur(crop.tissue, 1.5)) * rng.uniform(0, 2) + crop.tissue * rng.uniform(0, 0.4)
     grey = min(strength, 0.3) * rng.random() * relief * (1 - 0.8 * crop.nuclei)
     # DAB scatters light, so a dense deposit turns from brown towards black.
     grey += rng.uniform(0, 0.25) * np.maximum(dab - 0.6, 0)
-    hues = [
-        _hue(rng, (0.68, 0.68, 0.24), (0.84, 0.5, 0.16)),
-        _hue(rng, (0.22, 0.54, 0.81), (0.42, 0.58, 0.7)),
-    ]
+    hues = [_hue(rng, (0.68, 0.68, 0.24), (0.84, 0.5, 0.16)), _hue(rng, (0.22, 0.54, 0.81), (0.42, 0.58, 0.7))]
     mixing = np.stack([*hues, np.full(3, 0.58)], axis=1)
     return cv2.transform(cv2.merge([plane.astype(np.float32) for plane in (haematoxylin, dab, grey)]), mixing)
 

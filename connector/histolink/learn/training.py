@@ -25,9 +25,7 @@ def to_ink(pixels: Pixels) -> Tensor:
     return (torch.from_numpy(pixels).permute(0, 3, 1, 2).float() - BALANCED_WHITE) / INK_UNIT
 
 
-def star_loss(
-    logits: Tensor, rays: Tensor, true_centredness: Tensor, true_rays: Tensor, is_ihc: Tensor
-) -> Tensor:
+def star_loss(logits: Tensor, rays: Tensor, true_centredness: Tensor, true_rays: Tensor, is_ihc: Tensor) -> Tensor:
     logits = logits[:, 0].float()
     entropy = functional.binary_cross_entropy_with_logits(logits, true_centredness, reduction="none")
     # Only points near a centre can become a nucleus, so only their rays are trained.
@@ -69,7 +67,7 @@ def train(examples: Sequence[Example], steps: int, checkpoint: Path, seed: int =
 
     progress = tqdm(range(done, steps), initial=done, total=steps, unit="step", mininterval=10)
     for step in progress:
-        pixels, *targets = random_batch(np.random.default_rng([seed, step]), examples, _BATCH)
+        pixels, _, *targets = random_batch(np.random.default_rng([seed, step]), examples, _BATCH)
         with torch.autocast(device, torch.bfloat16, enabled=half_precision):
             outputs = network(to_ink(pixels).to(device))
         loss = star_loss(*outputs, *(torch.from_numpy(target).to(device) for target in targets))

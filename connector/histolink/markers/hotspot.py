@@ -57,9 +57,7 @@ def find_hot_spot(points_um: Array, positive: Array) -> HotSpot | None:
     for place in np.argsort(-share, kind="stable")[:_CANDIDATES]:
         if share[place] >= 0:
             radius = 2 * reach[place] + 2
-            near = by_row[
-                row_starts[max(row[place] - radius, 0)] : row_starts[min(row[place] + radius + 1, height)]
-            ]
+            near = by_row[row_starts[max(row[place] - radius, 0)] : row_starts[min(row[place] + radius + 1, height)]]
             centre = corner + (np.array([column[place], row[place]]) + 0.5) * bin_um
             distances = ((points_um[near] - centre) ** 2).sum(axis=1)
             nearest = near[np.argpartition(distances, HOT_SPOT_CELLS - 1)[:HOT_SPOT_CELLS]]

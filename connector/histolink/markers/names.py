@@ -37,10 +37,6 @@ def guess_marker(text: str) -> tuple[str, str]:
     if len(found) == 1 and found[0] in NUCLEAR:
         return found[0], f"The marker, {LABELS[found[0]]}, was taken from the slide's name or metadata."
     reason = (
-        "names no marker"
-        if not found
-        else "names several stains"
-        if found[1:]
-        else "names a stain that is not scored"
+        "names no marker" if not found else "names several stains" if found[1:] else "names a stain that is not scored"
     )
     return OUTLINES_ONLY, f"Outlines only: the slide {reason}. Give --marker to score it."

@@ -8,22 +8,28 @@ from histolink.markers.measure import Colours
 from histolink.profile import Profile
 from histolink.slides.stains import DENSITY_PER_UNIT, Stains, is_red
 
-# In optical density. Past this much haematoxylin, stray light in the scanner turns blue towards grey.
-_DARK_HAEMATOXYLIN = 0.7
-_DARK_LEAK = 0.45
-# Brown this dense around a nucleus that is denser still is the nucleus's own, spread by crowding.
-_STRONG = 0.66
-_MOST_TAKEN_FROM_STRONG = 0.33
+# Amounts here are optical densities.
+_DARK_HAEMATOXYLIN, _DARK_LEAK = 0.7, 0.45
+_OPAQUE = (0.7, 1.0)
+_OWN_HALO = 0.1
+_DENSE = (0.5, 0.75)
 
-BROWN, NOT_BROWN, RED = range(3)
-COLOUR_NAMES = ("brown or blue", "not brown", "red")
-
-MEASUREMENTS = ("dab", "dab_published", "dab_nucleus", "dab_around", "haematoxylin", "sharpness", "colour")
+STAIN, REDDISH, RED, NOT_BROWN = range(4)
+COLOUR_NAMES = ("stain", "reddish", "red", "not brown")
+"""Reddish passes for DAB, which some cameras show so, unless most of the slide's positive nuclei are."""
 
 
-def _dab_less_leak(density: Array, stains: Stains) -> Array:
-    amounts = density @ stains.unmixing
-    return np.maximum(amounts[..., 2] - _DARK_LEAK * np.maximum(amounts[..., 0] - _DARK_HAEMATOXYLIN, 0), 0)
+def _opacity(density: Array) -> Array:
+    """From 0 while some colour gets through to 1 for black, which haematoxylin alone never is."""
+    return np.asarray(np.interp(density.min(axis=-1), _OPAQUE, (0, 1)))
+
+
+def _dab_less_leak(density: Array, opacity: Array, stains: Stains) -> Array:
+    """DAB, less what dark haematoxylin and grey add to it. Pure, moderate stain loses nothing."""
+    haematoxylin, eosin, dab = np.moveaxis(density @ stains.unmixing, -1, 0)
+    # Stray light turns dark blue towards grey, and grey unmixes into DAB and negative eosin.
+    leak = _DARK_LEAK * np.maximum(haematoxylin - _DARK_HAEMATOXYLIN, 0) + np.maximum(-eosin, 0)
+    return np.asarray(np.maximum(dab - leak * (1 - opacity), 0))
 
 
 def _typical_sector(dab: Array) -> Array:
@@ -33,34 +39,37 @@ def _typical_sector(dab: Array) -> Array:
     return np.where(free >= 3, middle, 0)
 
 
-def _less_surroundings(nucleus: Array, around: Array) -> Array:
-    """All of the nucleus's DAB while its surroundings hold under half as much, and none once they match it."""
-    crowded_strong = (nucleus >= _STRONG) & (nucleus >= around)
-    around = np.where(crowded_strong, np.minimum(around, _MOST_TAKEN_FROM_STRONG), around)
-    return np.asarray(np.clip(2 * (nucleus - around), 0, nucleus))
+def _less_surroundings(nucleus: Array, around: Array, opacity: Array) -> Array:
+    """Brown around a nucleus also lies over it. But around a dense one it has spread from nuclei like it."""
+    corrected = np.clip((nucleus - around) / (1 - _OWN_HALO), 0, nucleus)
+    stands_out = (nucleus >= 0.85 * around) | (opacity == 1)
+    return np.asarray(corrected + (nucleus - corrected) * stands_out * np.interp(nucleus, _DENSE, (0, 1)))
 
 
 def _colour(colours: Colours, stains: Stains) -> Array:
-    """Whether haematoxylin and DAB can explain each nucleus's hue."""
-    hue = colours.hue
-    red, green, blue = hue.T
-    strength = np.linalg.norm(hue, axis=1)
-    eosin = hue @ stains.unmixing[:, 1]
-    # Black and grey absorb all colours alike; any mix of the two stains favours green or blue.
-    black = (np.linalg.norm(colours.core, axis=1) > 1.0) & (np.maximum(green, blue) - red < 0.06 * strength)
-    foreign = np.isnan(strength) | black | (eosin < -0.45 * strength) | is_red(hue)
+    """Indices into `COLOUR_NAMES`."""
+    red, green, blue = colours.whole.T
+    strength = np.linalg.norm(colours.whole, axis=1)
+    # Black absorbs all colours alike, while a mix of the two stains absorbs green most.
+    neutral = np.maximum(green, blue) - red < 0.05 * strength
+    black = (np.linalg.norm(colours.core, axis=1) > 0.9) & neutral & (colours.brown_rim < 0.08)
+    green_ink = colours.whole @ stains.unmixing[:, 1] < -0.45 * strength
+    reddish = is_red(colours.whole) & (green - red > 0.12)
+    plainly_red = reddish & (blue < 0.78 * green) & (_opacity(colours.core) < 1)
     # Red over the surroundings too is ink, which says nothing about the chromogen.
     around = np.nan_to_num(colours.around).mean(axis=1)
-    red_alone = is_red(hue) & (green - red > 0.12) & (around[:, 1] - around[:, 0] < 0.5 * (green - red))
-    return np.select([red_alone, foreign], [RED, NOT_BROWN], BROWN).astype(np.uint8)
+    red_ink = plainly_red & (around[:, 1] - around[:, 0] > 0.4 * (green - red))
+    kinds = np.select([black | green_ink | red_ink, plainly_red, reddish], [NOT_BROWN, RED, REDDISH], STAIN)
+    return kinds.astype(np.uint8)
 
 
 def measure_dab(colours: Colours, stains: Stains, profile: Profile) -> dict[str, Array]:
     """Each step from the published reading to the one that is classed, so that every class can be explained."""
+    opacity = _opacity(colours.core)
     # On a clean nucleus the mean of the whole is the lower; where brown spills in at the edge, the core's is.
-    nucleus = np.minimum(_dab_less_leak(colours.whole, stains), _dab_less_leak(colours.core, stains))
-    around = _typical_sector(_dab_less_leak(colours.around, stains))
-    corrected = _less_surroundings(nucleus, around) / DENSITY_PER_UNIT
+    nucleus = np.minimum(*(_dab_less_leak(part, opacity, stains) for part in (colours.whole, colours.core)))
+    around = _typical_sector(_dab_less_leak(colours.around, _opacity(colours.around), stains))
+    corrected = _less_surroundings(nucleus, around, opacity) / DENSITY_PER_UNIT
     amounts = {
         "dab": colours.published_dab if profile.method == "published" else corrected,
         "dab_published": colours.published_dab,
@@ -69,14 +78,12 @@ def measure_dab(colours: Colours, stains: Stains, profile: Profile) -> dict[str,
         "haematoxylin": np.maximum(colours.whole @ stains.unmixing[:, 0], 0) / DENSITY_PER_UNIT,
         "sharpness": colours.sharpness,
     }
-    return {name: values.astype(np.float32) for name, values in amounts.items()} | {
-        "colour": _colour(colours, stains)
-    }
+    return {name: values.astype(np.float32) for name, values in amounts.items()} | {"colour": _colour(colours, stains)}
 
 
 def classify(measurements: dict[str, Array], profile: Profile) -> Array:
     """Indices into `CLASS_NAMES`. A reading exactly on a threshold takes the lower class, as published."""
     classes = np.searchsorted(np.array(profile.thresholds, np.float32), measurements["dab"]).astype(np.uint8)
     if profile.method != "published":
-        classes[(classes > 0) & (measurements["colour"] != BROWN)] = EXCLUDED
+        classes[(classes > 0) & (measurements["colour"] >= RED)] = EXCLUDED
     return classes

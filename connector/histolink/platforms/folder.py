@@ -1,14 +1,18 @@
 """Slides and their region files in folders."""
 
+import hashlib
 import os
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from pathlib import Path
 
 from histolink.errors import InputError
 from histolink.platforms import geojson
 from histolink.platforms.slides_table import comparable
 from histolink.slides.opening import SUFFIXES, dicom_series
+
+_MARKED_BYTES = 1 << 18
 
 
 def _refuse(error: OSError) -> None:
@@ -61,11 +65,21 @@ def source_stamp(slide: Path) -> list[tuple[str, int, int]]:
         files += sorted(slide.with_suffix("").glob("*"))
     elif slide.suffix.lower() in (".dcm", ".vms", ".vmu"):
         files = sorted(
-            path
-            for path in slide.parent.iterdir()
-            if path.suffix.lower() in (".dcm", ".jpg", slide.suffix.lower())
+            path for path in slide.parent.iterdir() if path.suffix.lower() in (".dcm", ".jpg", slide.suffix.lower())
         )
     return [(file.name, (status := file.stat()).st_size, status.st_mtime_ns) for file in files]
+
+
+def content_mark(slide: Path) -> str:
+    """Recognises a slide that has moved, by its name, size and both ends, without reading gigabytes."""
+    mark = hashlib.sha256(os.fsencode(slide.name))
+    # A slide that cannot be read is reported when its turn comes.
+    with suppress(OSError), slide.open("rb") as file:
+        size = file.seek(0, os.SEEK_END)
+        for start in (0, max(size - _MARKED_BYTES, 0)):
+            file.seek(start)
+            mark.update(b"%d" % size + file.read(_MARKED_BYTES))
+    return mark.hexdigest()
 
 
 def find_region_files(rois: Path, slides: Sequence[Path]) -> dict[Path, Path]:
@@ -83,9 +97,7 @@ def find_region_files(rois: Path, slides: Sequence[Path]) -> dict[Path, Path]:
     owners: dict[Path, Path] = {}
     for slide in slides:
         names = [slide.name, slide.stem, slide.stem.removesuffix(".ome")]
-        names = [
-            "/".join([*slide.parts[start:-1], name]) for start in range(1, len(slide.parts)) for name in names
-        ]
+        names = ["/".join([*slide.parts[start:-1], name]) for start in range(1, len(slide.parts)) for name in names]
         matches = next((by_name[name] for name in map(comparable, names) if name in by_name), [])
         if len(matches) > 1:
             raise InputError(f"both {matches[0]} and {matches[1]} could be the regions of {slide.name}")

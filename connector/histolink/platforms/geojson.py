@@ -35,20 +35,14 @@ _log = logging.getLogger(__name__)
 def _parse(file: IO[bytes] | gzip.GzipFile) -> Any:
     data = file.read(_LARGEST_FILE + 1)
     if len(data) > _LARGEST_FILE:
-        raise ValueError(
-            f"it holds more than {_LARGEST_FILE >> 20} MB: export the annotations without detections"
-        )
+        raise ValueError(f"it holds more than {_LARGEST_FILE >> 20} MB: export the annotations without detections")
     return json.loads(data)
 
 
 def _load(path: Path) -> Any:
     if path.suffix.lower() == ".zip":
         with zipfile.ZipFile(path) as archive:
-            names = [
-                name
-                for name in archive.namelist()
-                if name.lower().endswith("json") and "__MACOSX" not in name
-            ]
+            names = [name for name in archive.namelist() if name.lower().endswith("json") and "__MACOSX" not in name]
             if len(names) != 1:
                 raise ValueError(f"it holds {len(names)} GeoJSON files, not one")
             with archive.open(names[0]) as member:
@@ -71,9 +65,7 @@ def _polygon(rings: Any) -> shapely.Geometry:
     arrays = [np.array(ring, float)[:, :2] for ring in rings]
     if not all((abs(ring) < _LARGEST_COORDINATE).all() for ring in arrays):
         raise ValueError("a coordinate is not a number of pixels")
-    return shapely.make_valid(
-        shapely.Polygon(arrays[0], arrays[1:]), method="structure", keep_collapsed=False
-    )
+    return shapely.make_valid(shapely.Polygon(arrays[0], arrays[1:]), method="structure", keep_collapsed=False)
 
 
 def _polygons(geometry: dict[str, Any]) -> Iterator[shapely.Geometry]:
@@ -132,9 +124,5 @@ def read_regions(path: Path) -> list[Region]:
     if not regions:
         raise InputError(f"{path} has no area annotation; points, lines and detections are not regions")
     if len(regions) < len(features):
-        _log.info(
-            "%s: passed over %d objects that are not area annotations",
-            path.name,
-            len(features) - len(regions),
-        )
+        _log.info("%s: passed over %d objects that are not area annotations", path.name, len(features) - len(regions))
     return regions

@@ -56,9 +56,7 @@ def read_slides_table(path: Path, slides: Sequence[Path]) -> dict[Path, Entry]:
     entries: dict[Path, Entry] = {}
     unmatched = []
     for number, cells in read_table(path, _COLUMNS):
-        cells = {
-            column: text for column, text in cells.items() if column == "slide" or text.lower() not in _BLANKS
-        }
+        cells = {column: text for column, text in cells.items() if column == "slide" or text.lower() not in _BLANKS}
         try:
             if "slide" not in cells:
                 raise InputError("it names no slide")

@@ -36,12 +36,7 @@ def _is_positive(cells: Cells) -> Array:
 
 
 def _data_uri(pixels: Pixels) -> str:
-    options = [
-        cv2.IMWRITE_JPEG_QUALITY,
-        82,
-        cv2.IMWRITE_JPEG_SAMPLING_FACTOR,
-        cv2.IMWRITE_JPEG_SAMPLING_FACTOR_444,
-    ]
+    options = [cv2.IMWRITE_JPEG_QUALITY, 82, cv2.IMWRITE_JPEG_SAMPLING_FACTOR, cv2.IMWRITE_JPEG_SAMPLING_FACTOR_444]
     _, packed = cv2.imencode(".jpg", cv2.cvtColor(pixels, cv2.COLOR_RGB2BGR), options)
     return "data:image/jpeg;base64," + base64.b64encode(packed.tobytes()).decode()
 
@@ -73,14 +68,10 @@ class Figures:
         cells = batch.cells
         if not len(cells):
             return
-        columns, rows = (
-            (np.clip(self._fractions(cells.centres), 0, 1 - 1e-9) * self._heat.shape[1::-1]).astype(int).T
-        )
+        columns, rows = (np.clip(self._fractions(cells.centres), 0, 1 - 1e-9) * self._heat.shape[1::-1]).astype(int).T
         np.add.at(self._heat, (rows, columns, _is_positive(cells).astype(int)), 1)
         if self._is_scored:
-            bins = np.minimum(
-                cells.measurements["dab"] / self._histogram_end * HISTOGRAM_BINS, HISTOGRAM_BINS - 1
-            )
+            bins = np.minimum(cells.measurements["dab"] / self._histogram_end * HISTOGRAM_BINS, HISTOGRAM_BINS - 1)
             self._histogram += np.bincount(bins.astype(int), minlength=HISTOGRAM_BINS)
 
         view = self._analysis.view
@@ -92,51 +83,37 @@ class Figures:
         self._fields = sorted(self._fields, key=lambda field: -len(field.cells))[:_CANDIDATE_FIELDS]
 
     def _thumbnails(self) -> dict[str, str]:
-        plain = cv2.resize(self._analysis.overview.pixels, self._size.tolist(), interpolation=cv2.INTER_AREA)
+        extent = self._analysis.view.extent
+        is_small = max(extent.width, extent.height) < 3 * _THUMBNAIL
+        pixels = self._analysis.read(extent) if is_small else self._analysis.overview.pixels
+        method = cv2.INTER_AREA if len(pixels) > self._size[1] else cv2.INTER_CUBIC
+        plain = cv2.resize(pixels, self._size.tolist(), interpolation=method)
         pictures = {"thumbnail": plain}
         if self._is_scored:
             smooth = cv2.GaussianBlur(self._heat, (0, 0), 1.2)
-            negative, positive = cv2.split(
-                cv2.resize(smooth, self._size.tolist(), interpolation=cv2.INTER_LINEAR)
-            )
+            negative, positive = cv2.split(cv2.resize(smooth, self._size.tolist(), interpolation=cv2.INTER_LINEAR))
             total = np.maximum(negative + positive, 1e-6)
             stops = np.linspace(0, 1, len(HEAT_COLOURS))
-            colours = np.dstack(
-                [np.interp(positive / total, stops, channel) for channel in np.transpose(HEAT_COLOURS)]
-            )
+            colours = np.dstack([np.interp(positive / total, stops, channel) for channel in np.transpose(HEAT_COLOURS)])
             usual = np.median(self._heat.sum(axis=2)[self._heat.any(axis=2)]) if self._heat.any() else 1
             opacity = 0.7 * np.clip(2.5 * total / usual - 0.2, 0, 1)[..., None]
             pictures["heat_map"] = (plain * (1 - opacity) + colours * opacity).astype(np.uint8)
         shapes = [zone.shape for zone in self._analysis.zoning.zones if zone.shape is not None]
         rings = shapely.get_rings(shapely.get_parts(shapes)) if shapes else []
         for picture in pictures.values():
-            _draw(
-                picture,
-                [self._fractions(np.array(ring.coords)) * self._size for ring in rings],
-                (20, 20, 20),
-                1,
-            )
+            _draw(picture, [self._fractions(np.array(ring.coords)) * self._size for ring in rings], (20, 20, 20), 1)
         return {name: _data_uri(picture) for name, picture in pictures.items()}
 
     def _sample_field(self, field: _Field) -> dict[str, Any]:
         view = self._analysis.view
         pixels = cv2.resize(
-            self._analysis.read(field.box),
-            None,
-            fx=_FIELD_ZOOM,
-            fy=_FIELD_ZOOM,
-            interpolation=cv2.INTER_CUBIC,
+            self._analysis.read(field.box), None, fx=_FIELD_ZOOM, fy=_FIELD_ZOOM, interpolation=cv2.INTER_CUBIC
         )
         outlines = (field.cells.outlines / view.scale - field.box[:2]) * _FIELD_ZOOM
         for kind, colour in enumerate(CLASS_COLOURS):
             _draw(pixels, outlines[field.cells.classes == kind], colour, 1)
-        x, y = (field.box[:2] * view.scale).round().astype(int).tolist()
-        return {
-            "picture": _data_uri(pixels),
-            "x": x,
-            "y": y,
-            "width_um": round(field.box.width * view.mpp[0]),
-        }
+        x, y = (view.scale * field.box[:2]).round().astype(int).tolist()
+        return {"picture": _data_uri(pixels), "x": x, "y": y, "width_um": round(field.box.width * view.mpp[0])}
 
     def render(self) -> dict[str, Any]:
         """Of the most cellular fields, the least positive, a middling one and the most positive are shown."""

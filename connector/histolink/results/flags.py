@@ -6,7 +6,7 @@ MEANINGS = {
     "near_cutoff": "A clinical cut-off lies in the 95% interval, or the percentage is within a tenth of it.",
     "low_positive": "1 to 10% positive: confirm the result and check the controls.",
     "weak_staining": "Positive, but the intensity is weak: confirm the result.",
-    "below_floor": "Some nuclei are positive, but fewer than the profile's low_positive_floor, so it is scored negative.",
+    "below_floor": "Scored negative, since fewer nuclei are positive than the profile's low_positive_floor.",
     "brown_background": "Over a quarter of the nuclei have brown around them.",
     "blurred": "Most nuclei have soft edges, so pale ones may have been missed.",
     "pigment_or_ink": "Over 2% of the objects found were excluded as pigment, ink or another colour.",

@@ -9,41 +9,28 @@ import json
 import os
 import shutil
 from collections import Counter
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, Self, TypeAlias
 
 from filelock import FileLock, Timeout
 
 from histolink.errors import InputError
-from histolink.results.files import (
-    FORMAT_VERSION,
-    UNFINISHED,
-    file_digest,
-    flush_to_disk,
-    write_atomically,
-    write_json,
-)
+from histolink.results.files import FORMAT_VERSION, UNFINISHED, file_digest, flush_to_disk, write_atomically, write_json
 
 Record: TypeAlias = dict[str, Any]
 
 RUN, SLIDE, REPORT, SCORES = "run.json", "slide.json", "report.html", "scores.csv"
 _SUMMARIES = (REPORT, SCORES)
-_SLIDE_FILES = (
-    "cells.parquet",
-    "excluded.parquet",
-    "cells.geojson",
-    "cells.geojson.gz",
-    "figures.json",
-    REPORT,
-)
+_SLIDE_FILES = ("cells.parquet", "excluded.parquet", "cells.geojson", "cells.geojson.gz", "figures.json", REPORT)
 
 
-def _not_ours(path: Path) -> InputError:
-    return InputError(
-        f"{path} was not written by histolink, or has been changed since: move it, or choose another -o folder"
-    )
+class NotOursError(InputError):
+    def __init__(self, path: Path) -> None:
+        super().__init__(
+            f"{path} was not written by histolink, or has been changed since: move it, or choose another -o folder"
+        )
 
 
 def _read_record(path: Path) -> Record:
@@ -54,9 +41,9 @@ def _read_record(path: Path) -> Record:
         record: Record = json.loads(path.read_bytes())
         version = record["format_version"] if record["software"] == "histolink" else None
     except (OSError, ValueError, KeyError, TypeError) as error:
-        raise _not_ours(path) from error
+        raise NotOursError(path) from error
     if not isinstance(version, int):
-        raise _not_ours(path)
+        raise NotOursError(path)
     if version > FORMAT_VERSION:
         raise InputError(
             f"{path} has format version {version}, from a newer histolink: upgrade, or choose another -o folder"
@@ -69,7 +56,7 @@ def _check_ours(folder: Path, names: Sequence[str], record: Record) -> None:
         path = folder / name
         known = (record.get("files", {}).get(name), record.get("replacing", {}).get(name))
         if os.path.lexists(path) and not (path.is_file() and file_digest(path) in known):
-            raise _not_ours(path)
+            raise NotOursError(path)
 
 
 def _present(folder: Path, names: Sequence[str]) -> dict[str, str]:
@@ -98,27 +85,39 @@ class ResultFolder:
         self._lock.release()
 
     def records(self) -> dict[str, Record]:
-        """What the folder holds for each slide key, finished or not."""
-        return {path.parent.name: _read_record(path) for path in sorted(self.path.glob(f"[!.]*/{SLIDE}"))}
+        """What the folder holds for each slide key, finished or not. Other people's folders are passed over."""
+        records = {}
+        for path in sorted(self.path.glob(f"[!.]*/{SLIDE}")):
+            with suppress(NotOursError):
+                records[path.parent.name] = _read_record(path)
+        return records
 
-    def assign_keys(self, slides: Sequence[Path]) -> dict[Path, str]:
-        """A slide keeps the key that it has here. A new one takes its file name, unless another has that too."""
-        known = {record["source"]: key for key, record in self.records().items()}
-        names = Counter(slide.name.casefold() for slide in slides if str(slide) not in known)
-        names.update(name.casefold() for name in (*known.values(), RUN, *_SUMMARIES))
-        keys = {}
+    def assign_keys(self, slides: Mapping[Path, str]) -> dict[Path, str]:
+        """From each slide's path and content mark.
+
+        A slide keeps the key that it has here, even after moving. A new one takes its file name, unless
+        another has that too.
+        """
+        records = self.records()
+        by_source = {record["source"]: key for key, record in records.items()}
+        keys = {slide: by_source[str(slide)] for slide in slides if str(slide) in by_source}
+        claimed = set(keys.values())
+        unclaimed = {record["content_mark"]: key for key, record in records.items() if key not in claimed}
+        for slide, mark in slides.items():
+            if slide not in keys and mark in unclaimed:
+                keys[slide] = unclaimed.pop(mark)
+        names = Counter(slide.name.casefold() for slide in slides if slide not in keys)
+        names.update(name.casefold() for name in (*records, RUN, *_SUMMARIES))
         for slide in slides:
             suffix = hashlib.sha256(os.fsencode(slide)).hexdigest()[:8]
             is_free = names[slide.name.casefold()] == 1 and not slide.name.startswith(".")
-            keys[slide] = known.get(
-                str(slide), slide.name if is_free else f"{slide.name.lstrip('.')}~{suffix}"
-            )
+            keys.setdefault(slide, slide.name if is_free else f"{slide.name.lstrip('.')}~{suffix}")
         return keys
 
     def check_slide_is_ours(self, key: str) -> None:
         folder = self.path / key
         if os.path.lexists(folder) and not folder.is_dir():
-            raise _not_ours(folder)
+            raise NotOursError(folder)
         _check_ours(folder, _SLIDE_FILES, _read_record(folder / SLIDE))
 
     def current(self, key: str, fingerprint: str) -> Record | None:
@@ -132,6 +131,7 @@ class ResultFolder:
         """Mark the folder as unfinished, and return the last run's record."""
         previous = _read_record(self.path / RUN)
         _check_ours(self.path, _SUMMARIES, previous)
+        shutil.rmtree(self._draft, ignore_errors=True)
         carried = {"failures": previous.get("failures", []), "files": _present(self.path, _SUMMARIES)}
         write_json(self.path / RUN, {"finished": False} | description | carried)
         for name in _SUMMARIES:
@@ -151,7 +151,6 @@ class ResultFolder:
     @contextmanager
     def drafting(self) -> Iterator[Path]:
         """A hidden folder to write a slide's files in, before `commit` moves them into place."""
-        shutil.rmtree(self._draft, ignore_errors=True)
         self._draft.mkdir()
         try:
             yield self._draft
@@ -171,9 +170,8 @@ class ResultFolder:
         # Files go one by one, since the folder may also hold the user's. Old and new are never there together.
         self.check_slide_is_ours(key)
         old = _present(folder, _SLIDE_FILES)
-        write_json(
-            folder / SLIDE, {"finished": False, "source": record["source"], "files": files, "replacing": old}
-        )
+        owner = {name: record[name] for name in ("source", "content_mark")}
+        write_json(folder / SLIDE, {"finished": False, "files": files, "replacing": old} | owner)
         for name in old:
             (folder / name).unlink()
         for name in files:

@@ -34,11 +34,7 @@ def _features(cells: Cells, origin: tuple[int, int]) -> bytes:
         if kind != UNCLASSIFIED:
             properties["classification"] = _CLASSIFICATIONS[kind]
         features.append(
-            {
-                "type": "Feature",
-                "geometry": {"type": "Polygon", "coordinates": polygon},
-                "properties": properties,
-            }
+            {"type": "Feature", "geometry": {"type": "Polygon", "coordinates": polygon}, "properties": properties}
         )
     return orjson.dumps(features, option=orjson.OPT_SERIALIZE_NUMPY)[1:-1]
 
@@ -63,9 +59,7 @@ class CellFeatures:
         if self._file is None:
             zipped = self._path.with_name(self._path.name + ".gz")
             self._file = (
-                igzip.open(zipped, "wb", compresslevel=1)
-                if self._count > GZIP_ABOVE
-                else self._path.open("wb")
+                igzip.open(zipped, "wb", compresslevel=1) if self._count > GZIP_ABOVE else self._path.open("wb")
             )
         self._file.writelines(self._waiting)
         self._waiting.clear()

@@ -38,9 +38,7 @@ def _well_known_binary(rings: Array) -> pa.Array:
 
 
 def _named(names: Sequence[str], indices: Array) -> pa.Array:
-    return pa.DictionaryArray.from_arrays(
-        indices.astype(np.int32), pa.array(names, pa.string())
-    ).dictionary_decode()
+    return pa.DictionaryArray.from_arrays(indices.astype(np.int32), pa.array(names, pa.string())).dictionary_decode()
 
 
 class CellTable:
@@ -80,11 +78,7 @@ class CellTable:
         if self._writer is None:
             text = [column.name for column in table.schema if column.type == pa.string()]
             self._writer = parquet.ParquetWriter(
-                self._path,
-                table.schema,
-                compression="zstd",
-                use_dictionary=text,
-                write_statistics=["id", "x", "y"],
+                self._path, table.schema, compression="zstd", use_dictionary=text, write_statistics=["id", "x", "y"]
             )
         self._writer.write_table(table)
 

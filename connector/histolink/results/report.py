@@ -49,12 +49,8 @@ def _template() -> jinja2.Template:
     return environment.get_template("report.html.jinja")
 
 
-def render_report(
-    records: Sequence[Record], figures: Mapping[str, Any], failures: Sequence[Record] = ()
-) -> bytes:
+def render_report(records: Sequence[Record], figures: Mapping[str, Any], failures: Sequence[Record] = ()) -> bytes:
     """Slides without `figures` get a link to the report in their own folder."""
     flags = {flag for record in records for row in record["rows"] for flag in row["flags"]}
-    page = _template().render(
-        records=records, figures=figures, failures=failures, flags=flags, version=__version__
-    )
+    page = _template().render(records=records, figures=figures, failures=failures, flags=flags, version=__version__)
     return page.encode(errors="replace")

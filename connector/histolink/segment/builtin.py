@@ -61,6 +61,4 @@ class BuiltinEngine:
         rays: Array = np.maximum(ray_map[0, peaks[:, 1], peaks[:, 0]] * self._ray_unit, 0) + self._ray_margin
         anchors = ((peaks + 0.5) * self._grid).astype(np.float32)
         keep = suppress_overlaps(anchors, rays, rays.max(axis=1), max(pixels.shape), self._max_overlap)
-        return Detections(
-            anchors[keep], outlines_of(anchors[keep], rays[keep]), 1 / (1 + np.exp(-strength[keep]))
-        )
+        return Detections(anchors[keep], outlines_of(anchors[keep], rays[keep]), 1 / (1 + np.exp(-strength[keep])))

@@ -15,7 +15,8 @@ from histolink.slides.slide import Box, Slide
 from histolink.slides.tiff_reader import open_tiff
 
 SUFFIXES = frozenset(
-    ".avs .bif .btf .czi .dcm .jpeg .jpg .mrxs .ndpi .png .qptiff .scn .svs .svslide .tf2 .tf8 .tif .tiff .vms .vmu".split()
+    {".avs", ".bif", ".czi", ".dcm", ".mrxs", ".ndpi", ".qptiff", ".scn", ".svs", ".svslide", ".vms", ".vmu"}
+    | {".btf", ".jpeg", ".jpg", ".png", ".tf2", ".tf8", ".tif", ".tiff"}
 )
 
 
@@ -56,9 +57,7 @@ def _open(path: Path) -> Slide:
         return open_tiff(path)
     if start == b"\x89PNG" or start[:2] == b"\xff\xd8":
         return open_picture(path, is_png=start == b"\x89PNG")
-    raise SlideError(
-        "it is not a slide that OpenSlide opens, nor a TIFF, PNG or JPEG" if start else "it is empty"
-    )
+    raise SlideError("it is not a slide that OpenSlide opens, nor a TIFF, PNG or JPEG" if start else "it is empty")
 
 
 def open_slide(path: Path) -> Slide:

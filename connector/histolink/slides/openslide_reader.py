@@ -17,9 +17,7 @@ _TITLES = ("aperio.Title", "mirax.GENERAL.SLIDE_NAME", "hamamatsu.Reference", "d
 
 def _read(handle: openslide.OpenSlide, level: int, box: Box) -> Array:
     scale = handle.level_downsamples[level]
-    region = handle.read_region(
-        (round(box.left * scale), round(box.top * scale)), level, (box.width, box.height)
-    )
+    region = handle.read_region((round(box.left * scale), round(box.top * scale)), level, (box.width, box.height))
     return to_display(np.asarray(region), 255)
 
 
@@ -29,9 +27,7 @@ def _check_mirax_files(path: Path, properties: Mapping[str, str]) -> None:
     for index in range(int(properties["mirax.DATAFILE.FILE_COUNT"])):
         name = properties[f"mirax.DATAFILE.FILE_{index}"]
         if not (folder / name).is_file():
-            raise SlideError(
-                f"its data file {folder.name}/{name} is missing: copy the whole folder with the slide"
-            )
+            raise SlideError(f"its data file {folder.name}/{name} is missing: copy the whole folder with the slide")
 
 
 def describe(handle: openslide.OpenSlide) -> tuple[Box, tuple[float, float] | None, str]:
@@ -56,9 +52,7 @@ def open_scan(path: Path) -> Slide:
         if "FLUORESC" in handle.properties.get("mirax.GENERAL.SLIDE_TYPE", ""):
             raise UnsuitableSlideError("it is a fluorescence scan; only brightfield slides can be analysed")
         levels = []
-        for index, (size, stated) in enumerate(
-            zip(handle.level_dimensions, handle.level_downsamples, strict=True)
-        ):
+        for index, (size, stated) in enumerate(zip(handle.level_dimensions, handle.level_downsamples, strict=True)):
             scale = (stated, stated) if stated.is_integer() else downsample_between(handle.dimensions, size)
             levels.append(Level(*size, scale, partial(_read, handle, index)))
         bounds, mpp, title = describe(handle)

@@ -55,13 +55,11 @@ def roughness(plane: Array) -> Array:
 
 def _broad(mask: Array, side: int) -> Array:
     """The parts of a mask that a square of this side fits into."""
-    return np.asarray(
-        cv2.morphologyEx(mask.view(np.uint8), cv2.MORPH_OPEN, np.ones((side | 1,) * 2, np.uint8)) > 0
-    )
+    return np.asarray(cv2.morphologyEx(mask.view(np.uint8), cv2.MORPH_OPEN, np.ones((side | 1,) * 2, np.uint8)) > 0)
 
 
 def _check_brightfield(darkest: Array, brightest: Array, scanned: Array, side: int) -> None:
-    area = max(np.count_nonzero(scanned), 1)
+    area = int(np.count_nonzero(scanned)) or 1
 
     def share(mask: Array) -> float:
         return float(np.count_nonzero(mask & scanned) / area)
@@ -94,9 +92,7 @@ def read_overview(slide: Slide, slide_mpp: tuple[float, float], workers: int) ->
         if sample.shape[2] == 4:
             scanned[place] = sample[..., 3] >= 128
             # Alpha is divided out, so that a half-covered pixel has the colour of its covered half.
-            sample = np.where(
-                scanned[place][..., None], cv2.cvtColor(sample, cv2.COLOR_mRGBA2RGBA)[..., :3], 255
-            )
+            sample = np.where(scanned[place][..., None], cv2.cvtColor(sample, cv2.COLOR_mRGBA2RGBA)[..., :3], 255)
         pixels[place] = sample
 
     for _ in ordered_map(paste, view.extent.split(min(view.largest_box, 1024)), workers):

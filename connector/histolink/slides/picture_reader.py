@@ -17,9 +17,8 @@ def open_picture(path: Path, *, is_png: bool) -> Slide:
         check_fits_in_memory(*header.size)
         dpi = header.info.get("dpi", (0, 0))
         # Pillow would cut a 16-bit PNG to its high bytes, which leaves 12-bit data black.
-        samples = np.atleast_3d(
-            imagecodecs.png_decode(path.read_bytes()) if is_png else header.convert("RGB")
-        )
+        samples = imagecodecs.png_decode(path.read_bytes()) if is_png else np.asarray(header.convert("RGB"))
+    samples = np.atleast_3d(samples)
     pixels = to_display(samples, full_scale(samples))
     whole = Box(0, 0, *header.size)
     level = Level(whole.width, whole.height, (1, 1), lambda box: pixels[box.slices_in(whole)])

@@ -32,7 +32,5 @@ def pixel_size(stated: tuple[float, float] | None, given: tuple[float, float] | 
         return given
     if stated is None or not is_believable(stated):
         claim = f"states {stated[0]:.4g} µm per pixel, outside {_RANGE}" if stated else "states no pixel size"
-        raise UnsuitableSlideError(
-            f"the file {claim}: give the true size with --mpp (about 0.25 at 40x, 0.5 at 20x)"
-        )
+        raise UnsuitableSlideError(f"the file {claim}: give the true size with --mpp (about 0.25 at 40x, 0.5 at 20x)")
     return stated

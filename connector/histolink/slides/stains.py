@@ -18,6 +18,8 @@ DAB: Vector = (0.27, 0.57, 0.78)
 DENSITY_PER_UNIT = 6.0
 """scikit-image's `rgb2hed` divides optical density by 6. Thresholds and stored amounts are in its units."""
 
+# Darker values are noise and black level, and their ratios say nothing of hue.
+_DARKEST_READABLE = 12
 _MOST_LEAK, _HOPELESS_LEAK = 0.2, 0.3
 
 
@@ -35,7 +37,8 @@ class Stains:
     @property
     def density_table(self) -> Array:
         """The optical density of each 8-bit value (row) in each channel (column)."""
-        return np.log10(np.array(self.white) / np.maximum(np.arange(256), 1)[:, None]).astype(np.float32)
+        light = np.maximum(np.arange(256), _DARKEST_READABLE)[:, None]
+        return np.asarray(np.log10(self.white / light), np.float32)
 
 
 def is_red(density: Array) -> Array:
@@ -51,6 +54,14 @@ def _stained_densities(patch: Pixels, white: Vector) -> Array:
     return np.asarray(density[(strength > 0.08) & (strength < 1.6)])
 
 
+def _is_pink(density: Array) -> bool:
+    """Eosin alone could be a violet haematoxylin, and red alone a reddish DAB, which has true brown beside it."""
+    red, green, blue = density.T
+    eosin = density @ Stains((255, 255, 255)).unmixing[:, 1] > 0.08 * np.linalg.norm(density, axis=1)
+    brown = (blue > 1.06 * green) & (blue - red > 0.25)
+    return bool(eosin.mean() > 0.22 and is_red(density).mean() > max(0.04, brown.mean()))
+
+
 def wrong_stain(patches: Sequence[Pixels], white: Vector) -> str | None:
     """Why these samples of a slide cannot be scored as DAB, if they cannot.
 
@@ -59,12 +70,8 @@ def wrong_stain(patches: Sequence[Pixels], white: Vector) -> str | None:
     if patches and all(np.ptp(patch, axis=2).max() <= 2 for patch in patches):
         return "it has no colour, so DAB cannot be told from haematoxylin"
     densities = [density for patch in patches if len(density := _stained_densities(patch, white)) > 100]
-    pink = sum(is_red(density).mean() > 0.15 for density in densities)
-    return (
-        "it is stained pink or red (H&E or a red chromogen), not with DAB"
-        if pink > len(densities) / 2
-        else None
-    )
+    pink = sum(map(_is_pink, densities))
+    return "it is stained pink or red (H&E or a red chromogen), not with DAB" if pink > 0.4 * len(densities) else None
 
 
 def estimate_haematoxylin(patches: Sequence[Pixels], white: Vector) -> Vector:
@@ -74,11 +81,16 @@ def estimate_haematoxylin(patches: Sequence[Pixels], white: Vector) -> Vector:
     every nucleus has some DAB, and taking that for the counterstain would erase it.
     """
     densities = np.concatenate([np.empty((0, 3)), *(_stained_densities(patch, white) for patch in patches)])
-    haematoxylin, _, dab = (densities @ Stains(white).unmixing).T
-    blue = haematoxylin > 0.15
+    amounts = densities @ Stains(white).unmixing
+    amounts = amounts[amounts[:, 0] > 0.15]
+    _, eosin, dab = (amounts / amounts[:, :1]).T
+    blue = dab < _HOPELESS_LEAK
     if np.count_nonzero(blue) < 50:
         return HAEMATOXYLIN
-    ratio = np.quantile(dab[blue] / haematoxylin[blue], 0.1)
-    leak = np.interp(ratio, [0, _MOST_LEAK, _HOPELESS_LEAK], [0, _MOST_LEAK, 0])
-    red, green, blue = (np.array(HAEMATOXYLIN) + leak * np.array(DAB)).round(4).tolist()
-    return red, green, blue
+    if (leak := np.quantile(dab[blue], 0.75)) < 0:
+        # A counterstain bluer than the standard hides weak DAB. Its greyer side is used, so as to invent none.
+        vector = HAEMATOXYLIN + leak * np.array(DAB) + min(np.median(eosin[blue]), 0) * np.array(EOSIN)
+    else:
+        leak = np.interp(np.quantile(dab, 0.1), [0, _MOST_LEAK, _HOPELESS_LEAK], [0, _MOST_LEAK, 0])
+        vector = HAEMATOXYLIN + leak * np.array(DAB)
+    return vector[0].item(), vector[1].item(), vector[2].item()

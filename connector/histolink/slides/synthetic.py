@@ -26,9 +26,7 @@ class SyntheticTissue:
     classes: Array
 
     def pixels(self, white: Sequence[float] = (243, 243, 243), chromogen: Sequence[float] = DAB) -> Pixels:
-        density = cv2.transform(
-            cv2.merge([self.haematoxylin, self.dab]), np.transpose([HAEMATOXYLIN, chromogen])
-        )
+        density = cv2.transform(cv2.merge([self.haematoxylin, self.dab]), np.transpose([HAEMATOXYLIN, chromogen]))
         light = cv2.transform(cv2.exp(density * np.float32(-np.log(10))), np.diag(np.array(white, float)))
         return cv2.convertScaleAbs(light)
 
@@ -48,8 +46,7 @@ def synthetic_tissue(
     ys, xs = np.mgrid[step / 2 : height - step / 2 : step * 0.87, step / 2 : width - step : step]
     xs[1::2] += step / 2
     centres = (
-        np.column_stack([xs.ravel(), ys.ravel()])
-        + rng.uniform(-1, 1, (xs.size, 2)) * max(step - 9.5 / mpp, 0) / 2
+        np.column_stack([xs.ravel(), ys.ravel()]) + rng.uniform(-1, 1, (xs.size, 2)) * max(step - 9.5 / mpp, 0) / 2
     )
     centres = centres[mask[centres[:, 1].astype(int), centres[:, 0].astype(int)]]
     classes = rng.choice(len(shares), len(centres), p=shares)
@@ -59,22 +56,16 @@ def synthetic_tissue(
         cv2.ellipse(labels, ((centre - 0.5).tolist(), (axes - 1).tolist(), rng.uniform(0, 180)), (label,), -1)
 
     def texture(grain_um: float, strength: float) -> Array:
-        noise = rng.standard_normal(
-            (int(height * mpp / grain_um) + 2, int(width * mpp / grain_um) + 2), np.float32
-        )
-        return 1 + strength * cv2.resize(noise, (width, height), interpolation=cv2.INTER_CUBIC).clip(-2, 2)
+        noise = rng.standard_normal((int(height * mpp / grain_um) + 2, int(width * mpp / grain_um) + 2), np.float32)
+        return np.asarray(1 + strength * cv2.resize(noise, (width, height), interpolation=cv2.INTER_CUBIC).clip(-2, 2))
 
     def painted(amounts: Array, background: Array) -> Array:
         inside = np.append(0, amounts).astype(np.float32)[labels] * texture(1.2, 0.12)
         return cv2.GaussianBlur(np.where(labels > 0, inside, background), (0, 0), 0.3 / mpp)
 
     stroma = mask * texture(2, 0.3) * texture(25, 0.25) * np.float32(0.15 * counterstain)
-    haematoxylin = painted(
-        counterstain * rng.uniform(0.85, 1.15, len(centres)) * np.where(classes, 0.6, 1), stroma
-    )
-    dab = painted(
-        np.array(DAB_DENSITIES)[classes] * rng.uniform(0.95, 1.08, len(centres)), np.zeros_like(stroma)
-    )
+    haematoxylin = painted(counterstain * rng.uniform(0.85, 1.15, len(centres)) * np.where(classes, 0.6, 1), stroma)
+    dab = painted(np.array(DAB_DENSITIES)[classes] * rng.uniform(0.95, 1.08, len(centres)), np.zeros_like(stroma))
     return SyntheticTissue(haematoxylin, dab, labels, centres, classes)
 
 

@@ -41,9 +41,7 @@ class TiffPixels:
         self._per_plane = self._columns * -(-page.imagelength // height)
         self._width, self._height = width // shrink, height // shrink
         # Neighbouring boxes overlap, and would otherwise decode the same segments again.
-        self._segment = lru_cache(max(2, _CACHE_BYTES // (self._width * self._height * 3)))(
-            self._decode_segment
-        )
+        self._segment = lru_cache(max(2, _CACHE_BYTES // (self._width * self._height * 3)))(self._decode_segment)
         # tifffile builds its decoder on first use, which is not safe from threads.
         self._decode = page.decode
 
@@ -61,7 +59,10 @@ class TiffPixels:
         is_rgb = page.photometric == PHOTOMETRIC.RGB and b"JFIF" not in data[:12]
         tables = page.jpegtables[2:-2] if page.jpegtables else b""
         stream = b"".join([data[:2], _STORED_AS_RGB if is_rgb else b"", tables, data[2:]])
-        return np.asarray(simplejpeg.decode_jpeg(stream, min_width=self._width, min_height=self._height))
+        try:
+            return np.asarray(simplejpeg.decode_jpeg(stream, min_width=self._width, min_height=self._height))
+        except ValueError as error:
+            raise SlideError(f"one of its JPEG tiles is damaged ({error})") from error
 
     def _samples(self, index: int) -> Array | None:
         """One segment as stored, or None where the writer left it out."""

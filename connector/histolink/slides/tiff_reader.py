@@ -11,12 +11,7 @@ from histolink.errors import SlideError, UnsuitableSlideError
 from histolink.slides.slide import Box, Level, Slide, downsample_between
 from histolink.slides.tiff_pixels import TiffPixels, is_colour_jpeg
 
-_UM_PER_TAG_UNIT = {
-    RESUNIT.INCH: 25_400,
-    RESUNIT.CENTIMETER: 10_000,
-    RESUNIT.MILLIMETER: 1000,
-    RESUNIT.MICROMETER: 1,
-}
+_UM_PER_TAG_UNIT = {RESUNIT.INCH: 25_400, RESUNIT.CENTIMETER: 10_000, RESUNIT.MILLIMETER: 1000, RESUNIT.MICROMETER: 1}
 _UM_PER_UNIT = {"nm": 1e-3, "mm": 1e3, "cm": 1e4, "m": 1e6} | dict.fromkeys(
     ["µm", "μm", "um", "micron", "microns", "\\u00B5m"], 1.0
 )
@@ -46,9 +41,7 @@ def _check_brightfield(series: TiffPageSeries) -> None:
     channels = series.sizes.get("channel", 1)
     if channels not in (1, 3) or page.samplesperpixel > 4:
         count = max(channels, page.samplesperpixel)
-        raise UnsuitableSlideError(
-            f"it has {count} channels, as fluorescence does; only brightfield RGB is analysed"
-        )
+        raise UnsuitableSlideError(f"it has {count} channels, as fluorescence does; only brightfield RGB is analysed")
     if len(series.pages) > channels or page.imagedepth > 1:
         raise UnsuitableSlideError(f"it is a stack of planes (axes {series.axes}): export the one to analyse")
     undecoded = page.photometric == PHOTOMETRIC.YCBCR and not is_colour_jpeg(page)
@@ -66,21 +59,14 @@ def _pyramid(file: TiffFile, main: TiffPageSeries) -> list[TiffPageSeries]:
     for series in file.series:
         other_width, other_height = _size(series)
         same_shape = abs(other_width * height - other_height * width) <= width + height
-        if (
-            series.keyframe.is_tiled
-            and series.axes == main.axes
-            and series.dtype == main.dtype
-            and same_shape
-        ):
+        if series.keyframe.is_tiled and series.axes == main.axes and series.dtype == main.dtype and same_shape:
             levels.setdefault(other_width, series)
     return sorted(levels.values(), key=_size, reverse=True)
 
 
 def _stated_mpp(file: TiffFile, main: TiffPageSeries) -> tuple[float, float] | None:
     page = main.keyframe
-    per_pixel = (
-        [1 / value if value > 0 else 0 for value in page.resolution] if "XResolution" in page.tags else [0, 0]
-    )
+    per_pixel = [1 / value if value > 0 else 0 for value in page.resolution] if "XResolution" in page.tags else [0, 0]
     if file.is_ome:
         images = ElementTree.fromstring(str(file.ome_metadata)).findall("{*}Image/{*}Pixels")
         pixels = images[file.series.index(main)].attrib
@@ -90,9 +76,7 @@ def _stated_mpp(file: TiffFile, main: TiffPageSeries) -> tuple[float, float] | N
             for axis in "XY"
         ]
     else:
-        sizes = [
-            size * _UM_PER_UNIT.get((file.imagej_metadata or {}).get("unit", ""), 0) for size in per_pixel
-        ]
+        sizes = [size * _UM_PER_UNIT.get((file.imagej_metadata or {}).get("unit", ""), 0) for size in per_pixel]
     # Exactly 1 µm is what OME and ImageJ writers put down when nobody told them the size.
     if not all(sizes) or sizes == [1, 1]:
         sizes = [size * _UM_PER_TAG_UNIT.get(RESUNIT(page.resolutionunit), 0) for size in per_pixel]

@@ -26,9 +26,7 @@ class Tissue:
         darkest, _ = channel_range(balance(overview.pixels, white))
         darkest[~overview.scanned] = BALANCED_WHITE
         # Pale tissue is no darker than unevenly lit glass, but glass is smooth.
-        marked = (darkest < 0.87 * BALANCED_WHITE) | (
-            (darkest < 0.975 * BALANCED_WHITE) & (roughness(darkest) > 5)
-        )
+        marked = (darkest < 0.87 * BALANCED_WHITE) | ((darkest < 0.975 * BALANCED_WHITE) & (roughness(darkest) > 5))
         stained = cv2.morphologyEx(marked.view(np.uint8), cv2.MORPH_CLOSE, overview.square(_GAP_UM))
         self.stained: Array = stained > 0
         count, parts = cv2.connectedComponents(cv2.dilate(stained, overview.square(_REACH_UM)))
@@ -38,7 +36,7 @@ class Tissue:
         numbers = np.full(count, len(large) + 1, np.int32)
         numbers[0] = 0
         numbers[large] = np.arange(1, len(large) + 1)
-        self.pieces: Array = numbers[parts]
+        self.pieces: Array = numbers[np.asarray(parts, np.int32)]
         self.areas_mm2: Array = np.bincount(numbers, areas)[1:]
         self.names = [f"tissue {number + 1}" for number in range(len(large))]
         self.names += ["fragments"] * (len(self.areas_mm2) - len(large))

@@ -18,9 +18,7 @@ class View:
     A size within `tolerance` of what whole level pixels give is taken as it is: that needs no interpolation.
     """
 
-    def __init__(
-        self, slide: Slide, slide_mpp: tuple[float, float], mpp: float, tolerance: float = 0.03
-    ) -> None:
+    def __init__(self, slide: Slide, slide_mpp: tuple[float, float], mpp: float, tolerance: float = 0.03) -> None:
         wanted = mpp / np.array(slide_mpp)
         usable = [level for level in slide.levels if all(level.downsample <= wanted * (1 + tolerance))]
         self._level = max(usable, key=lambda level: level.downsample, default=slide.levels[0])
@@ -47,25 +45,14 @@ class View:
         # At least one pixel is read, since a coarse level may end a little short of level 0.
         left, top = min(max(source.left, 0), level.width - 1), min(max(source.top, 0), level.height - 1)
         stored = Box(
-            left,
-            top,
-            min(max(source.right, left + 1), level.width),
-            min(max(source.bottom, top + 1), level.height),
+            left, top, min(max(source.right, left + 1), level.width), min(max(source.bottom, top + 1), level.height)
         )
         pixels = level.read(stored)
         if stored != source:
-            margins = np.maximum(
-                [
-                    top - source.top,
-                    source.bottom - stored.bottom,
-                    left - source.left,
-                    source.right - stored.right,
-                ],
-                0,
-            )
-            pixels = cv2.copyMakeBorder(pixels, *margins.tolist(), cv2.BORDER_REPLICATE)[
-                : source.height, : source.width
-            ]
+            before = max(top - source.top, 0), max(left - source.left, 0)
+            after = max(source.bottom - stored.bottom, 0), max(source.right - stored.right, 0)
+            pixels = cv2.copyMakeBorder(pixels, before[0], after[0], before[1], after[1], cv2.BORDER_REPLICATE)
+            pixels = pixels[: source.height, : source.width]
         if self._bin.max() == 1:
             return pixels
         return cv2.resize(pixels, (box.width, box.height), interpolation=cv2.INTER_AREA)

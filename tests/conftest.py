@@ -1,0 +1,55 @@
+import os
+from pathlib import Path
+
+import numpy as np
+import pytest
+from hypothesis import settings
+
+from histolink.cli import main
+from support import Result, save_field, tissue
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def data(need):
+    """The public datasets, which may not be redistributed."""
+    folder = Path(os.environ.get("HISTOLINK_DATA", Path(__file__).parents[2] / "shared" / "data"))
+    need(folder.is_dir(), "the public datasets are absent; set HISTOLINK_DATA to their folder")
+    return folder
+
+
+@pytest.fixture(scope="session")
+def need():
+    """Skips a test whose requirement is missing, except in CI, where that is a failure."""
+
+    def check(is_met, reason):
+        if not is_met:
+            (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
+
+    return check
+
+
+@pytest.fixture
+def prelabel(tmp_path, capsys):
+    """Runs the command into a new folder, or into `out`."""
+    numbers = iter(range(1000))
+
+    def run(*arguments, out=None):
+        out = out or tmp_path / f"out{next(numbers)}"
+        status = main(["prelabel", *map(str, arguments), "-o", str(out)])
+        return Result(out, status, *capsys.readouterr())
+
+    return run
+
+
+@pytest.fixture(scope="session")
+def mixed():
+    """A quarter of a millimetre square, with all four classes."""
+    return tissue(np.ones((512, 512), bool))
+
+
+@pytest.fixture
+def field(tmp_path, mixed):
+    return save_field(tmp_path / "field.png", mixed.pixels())

@@ -1,0 +1,83 @@
+"""Helpers that several test files share."""
+
+import csv
+import json
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+from PIL import Image
+from pyarrow import parquet
+
+from histolink.agreement.matching import match_points
+from histolink.slides.synthetic import synthetic_tissue
+
+
+@dataclass
+class Result:
+    folder: Path
+    status: int
+    out: str
+    err: str
+
+    @property
+    def rows(self):
+        with (self.folder / "scores.csv").open(encoding="utf-8", newline="") as lines:
+            return list(csv.DictReader(lines))
+
+    def row(self, region="all", slide=None):
+        assert self.status in (0, 1), self.err
+        [row] = [row for row in self.rows if row["region"] == region and slide in (None, row["slide"])]
+        return row
+
+    def file(self, name):
+        [path] = self.folder.glob(f"*/{name}")
+        return path
+
+    @property
+    def cells(self):
+        assert self.status == 0, self.err
+        table = parquet.read_table(self.file("cells.parquet"))
+        return {name: table[name].to_numpy() for name in table.column_names}
+
+    @property
+    def centres(self):
+        cells = self.cells
+        return np.column_stack([cells["x"], cells["y"]])
+
+
+def tissue(mask, mpp=0.5, **options):
+    return synthetic_tissue(mask, mpp, **options)
+
+
+def save_field(path, pixels, mpp=0.5):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    Image.fromarray(pixels).save(path, dpi=(25_400 / mpp,) * 2)
+    return path
+
+
+def disc(shape, x, y, radius):
+    ys, xs = np.ogrid[: shape[0], : shape[1]]
+    return np.hypot(xs - x, ys - y) < radius
+
+
+def feature(shape, name=None, kind=None):
+    properties = {"name": name, "classification": kind and {"name": kind}}
+    return {"type": "Feature", "geometry": shape.__geo_interface__, "properties": properties}
+
+
+def save_regions(path, *features):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(json.dumps({"type": "FeatureCollection", "features": features}))
+    return path
+
+
+def assert_same_nuclei(found, expected, within=2.0, share=0.98):
+    """Nearly all pair up one to one, and the pairs are not shifted as a whole."""
+    matching = match_points(found, expected, within)
+    assert matching.f1 >= share
+    assert abs((found[matching.found] - expected[matching.reference]).mean(axis=0)).max() < within / 5
+
+
+def snapshot(folder):
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
