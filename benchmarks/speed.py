@@ -51,7 +51,8 @@ def against_stardist(work: Path, reference_python: str) -> None:
     usage, row, cells = runs[1]
     area = float(row["area_mm2"])
     print(
-        f"histolink: {usage.seconds:.2f} s, {usage.seconds / area:.3f} s per mm² of {area:.1f} mm², {row['cells']} nuclei, {usage.peak_gb:.2f} GB"
+        f"histolink: {usage.seconds:.2f} s, {usage.seconds / area:.3f} s per mm² of {area:.1f} mm², "
+        f"{row['cells']} nuclei, {usage.peak_gb:.2f} GB"
     )
     measured(reference_python, _REFERENCE, "run", work)
     stock = json.loads((work / "stardist.json").read_text())
@@ -80,7 +81,8 @@ def main() -> None:
     against_stardist(work, arguments.reference_python)
     usage, row, _ = prelabel(work / "huge.tif")
     print(
-        f"80,000 x 200,000: {usage.seconds:.0f} s, {float(row['area_mm2']):.0f} mm², {row['cells']} nuclei, {usage.peak_gb:.2f} GB"
+        f"80,000 x 200,000: {usage.seconds:.0f} s, {float(row['area_mm2']):.0f} mm², "
+        f"{row['cells']} nuclei, {usage.peak_gb:.2f} GB"
     )
 
 

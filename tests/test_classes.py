@@ -118,8 +118,16 @@ def test_brown_cytoplasm_is_flagged_and_not_counted(score):
 
 @pytest.mark.parametrize(
     ("density", "size"),
-    [((1.6, 1.6, 1.6), "grains"), ((0.7, 0.7, 0.7), "grains"), ((0.6, 0.6, 0.6), "stroke"), ((1.2, 1.2, 1.2), "stroke"), ((0.9, 0.2, 0.6), "stroke"), ((0.9, 0.6, 0.1), "stroke"), ((0.1, 0.9, 0.7), "stroke")],
-)  # fmt: skip
+    [
+        ((1.6, 1.6, 1.6), "grains"),
+        ((0.7, 0.7, 0.7), "grains"),
+        ((0.6, 0.6, 0.6), "stroke"),
+        ((1.2, 1.2, 1.2), "stroke"),
+        ((0.9, 0.2, 0.6), "stroke"),
+        ((0.9, 0.6, 0.1), "stroke"),
+        ((0.1, 0.9, 0.7), "stroke"),
+    ],
+)
 def test_pigment_and_pen_are_not_positives(density, size, score):
     pixels = tissue(FULL, shares=NEGATIVE).pixels()
     mark = np.zeros(FULL.shape, np.float32)

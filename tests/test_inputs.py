@@ -107,20 +107,8 @@ def test_bad_geometry_names_the_feature(geometry, cause, tmp_path):
 
 words = st.sampled_from(
     [
-        "type",
-        "Polygon",
-        "MultiPolygon",
-        "GeometryCollection",
-        "FeatureCollection",
-        "geometry",
-        "geometries",
-        "coordinates",
-        "features",
-        "properties",
-        "classification",
-        "name",
-        "names",
-        "plane",
+        *("type", "Polygon", "MultiPolygon", "GeometryCollection", "FeatureCollection", "geometry", "geometries"),
+        *("coordinates", "features", "properties", "classification", "name", "names", "plane"),
     ]
 )
 anything = st.recursive(
@@ -148,7 +136,8 @@ def slides(scratch):
     [
         "slide,patient,marker\n007.svs,0012,er\nb/Zoë.tif,,ki67\n",
         "\ufeffSlide;Patient ID;Marker\r\n007;0012;ER\r\n;;\r\nb\\ZOË;n/a;Ki-67\r\n",
-        'Slide list, 2026\n\nMARKER\tnotes\tFile name\tpatient\n er \t"a\tb"\t007.SVS\t0012\nMIB-1\t\tb/Zoe\u0308.tif\n',
+        'Slide list, 2026\n\nMARKER\tnotes\tFile name\tpatient\n er \t"a\tb"\t007.SVS\t0012\n'
+        "MIB-1\t\tb/Zoe\u0308.tif\n",
         "sep=;\nslide;patient;marker\n007.svs;0012;er\nslide;patient;marker\nb/Zoë.tif;;ki67\n007.svs;0012;er",
     ],
 )

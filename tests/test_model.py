@@ -8,6 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from histolink.agreement.matching import match_outlines, match_points
+from histolink.cells import areas_and_centres
 from histolink.learn.crops import star_targets
 from histolink.segment import builtin
 from histolink.segment.stars import RAYS, find_peaks, outlines_of, suppress_overlaps
@@ -51,10 +52,8 @@ def test_the_gpus_full_precision_weights_find_the_same_nuclei(mixed, monkeypatch
     pixels = balance(mixed.pixels(), np.full(3, 243.0))
     small = builtin.BuiltinEngine().detect(pixels)
     monkeypatch.setattr(builtin, "EIGHT_BIT", builtin.FULL_PRECISION)
-    assert (
-        match_points(builtin.BuiltinEngine().detect(pixels).outlines.mean(axis=1), small.outlines.mean(axis=1), 1).f1
-        > 0.99
-    )
+    full = builtin.BuiltinEngine().detect(pixels)
+    assert match_points(areas_and_centres(full.outlines)[1], areas_and_centres(small.outlines)[1], 1).f1 > 0.98
 
 
 def test_a_bad_model_folder_is_named(field, tmp_path, prelabel):

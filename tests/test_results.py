@@ -207,7 +207,11 @@ def test_stopping_at_any_step_leaves_nothing_false_and_a_rerun_finishes(
 @pytest.mark.skipif(os.name != "posix", reason="needs POSIX signals and limits")
 def test_a_killed_run_leaves_nothing_that_looks_finished(field, tmp_path, prelabel):
     out = tmp_path / "out"
-    script = "import os, sys, histolink.results.geojson as g; g.CellFeatures.finish = lambda _: os.kill(os.getpid(), 9); import histolink; histolink.prelabel(*sys.argv[1:])"
+    script = (
+        "import os, sys, histolink.results.geojson\n"
+        "histolink.results.geojson.CellFeatures.finish = lambda _: os.kill(os.getpid(), 9)\n"
+        "histolink.prelabel(*sys.argv[1:])"
+    )
     assert subprocess.run([sys.executable, "-c", script, field, out], check=False).returncode == -signal.SIGKILL
     assert [path.name for path in out.glob("[!.]*")] == ["run.json"]
     assert not read_json(out / "run.json")["finished"]

@@ -136,7 +136,9 @@ class Analysis:
         anchors = anchors + np.array(box[:2], float)
         owned = core.holds(anchors) & self.slide.bounds.holds(anchors * view.scale, margin=0.25)
         outlines = (outlines[owned] + np.array(box[:2], float)) * view.scale
-        outlines = _shortened_to(outlines, anchors[owned] * view.scale, self.slide.bounds).round(2)
+        if box.within(view.extent.grown(-1)) != box:
+            outlines = _shortened_to(outlines, anchors[owned] * view.scale, self.slide.bounds)
+        outlines = outlines.round(2)
         areas, centres = areas_and_centres(outlines)
         sizes = {"area_um2": (areas * math.prod(self.mpp)).astype(np.float32), "confidence": confidence[owned]}
         cells = Cells(

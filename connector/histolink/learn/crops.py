@@ -117,6 +117,10 @@ def _photograph(rng: Generator, light: Array, roughness: float) -> Pixels:
     """What optics, a camera, compression and a wrong white point do to a picture."""
     if rng.random() < roughness:
         light = blur(light, rng.uniform(0.3, 1.4))
+    if rng.random() < 0.6:
+        # Sensors and codecs keep colour less sharp than brightness.
+        grey = cv2.transform(light, np.full((3, 3), 1 / 3))
+        light = grey + blur(light - grey, rng.uniform(0.4, 1.5))
     if rng.random() < 0.3:
         light = light + rng.uniform(0.2, 1.2) * (light - blur(light, 1.0))
     gain = rng.uniform(0.92, 1.05) * (1 + rng.normal(0, 0.015, 3))
@@ -124,9 +128,11 @@ def _photograph(rng: Generator, light: Array, roughness: float) -> Pixels:
     light = cv2.transform(light, np.column_stack([np.diag(gain * (1 - flare / BALANCED_WHITE)), gain * flare]))
     light = light * (1 + 0.008 * clouds(rng, SIDE, 60))[..., None]
     light = light + rng.standard_normal((SIDE, SIDE, 1), np.float32) * rng.uniform(0, 3)
+    if rng.random() < 0.5:
+        light += blur(rng.standard_normal((SIDE, SIDE, 3), np.float32), 0.5) * rng.uniform(0, 3)
     pixels: Pixels = np.clip(light + 0.5, 0, 255).astype(np.uint8)
     if rng.random() < 0.3:
-        _, packed = cv2.imencode(".jpg", pixels[..., ::-1], [cv2.IMWRITE_JPEG_QUALITY, int(rng.integers(65, 96))])
+        _, packed = cv2.imencode(".jpg", pixels[..., ::-1], [cv2.IMWRITE_JPEG_QUALITY, int(rng.integers(60, 96))])
         pixels = np.asarray(cv2.imdecode(packed, cv2.IMREAD_COLOR))[..., ::-1]
     return pixels
 

@@ -12,6 +12,7 @@ import torch
 from onnx import TensorProto, helper, numpy_helper
 from onnxruntime import quantization
 from torch import Tensor, nn
+from torch.nn import functional
 
 from histolink.arrays import Pixels
 from histolink.learn.crops import GRID, MPP, SIDE, Example, random_batch
@@ -26,16 +27,51 @@ _RAY_MARGIN = 0.4
 _MAX_OVERLAP = 0.4
 
 
+def _doubled(planes: Tensor) -> Tensor:
+    return torch.cat([planes, planes])
+
+
+def _fused(layer: nn.Module) -> tuple[Tensor, Tensor]:
+    convolution, normalisation, _ = layer.children()
+    fused = nn.utils.fuse_conv_bn_eval(convolution, normalisation)  # type: ignore[type-var, arg-type]
+    return fused.weight.detach(), fused.bias.detach()  # type: ignore[operator]
+
+
+class _Enlarging(nn.Module):
+    """A 1 x 1 layer whose output is enlarged twofold and added to a finer map.
+
+    ONNX Runtime's own 8-bit resizing is slow. In channels-last memory, computing every channel twice
+    repeats each column, and broadcasting repeats each row.
+    """
+
+    def __init__(self, layer: nn.Module) -> None:
+        super().__init__()
+        self.weight, self.bias = (nn.Parameter(_doubled(part)) for part in _fused(layer))
+
+    def forward(self, coarse: Tensor, fine: Tensor, rows: int) -> Tensor:
+        wide = functional.conv2d(coarse, self.weight, self.bias).relu().permute(0, 2, 3, 1).reshape(rows, 1, -1)
+        total = fine.permute(0, 2, 3, 1).reshape(rows, 2, -1) + wide
+        return total.reshape(1, 2 * rows, -1, len(self.bias) // 2).permute(0, 3, 1, 2)
+
+
 class _Deployed(nn.Module):
-    """Rays come out channels-last, as the 8-bit kernels make them, so that nothing is transposed."""
+    """The same function as the trained network, arranged for ONNX Runtime's channels-last 8-bit kernels."""
 
     def __init__(self, network: StarNet) -> None:
         super().__init__()
         self.network = network
+        weight, bias = _fused(network.fine[0])
+        # The fast kernels need channels in fours, so pixels come as RGBA, and alpha weighs nothing.
+        self.stem_weight, self.stem_bias = nn.Parameter(functional.pad(weight, (0, 0, 0, 0, 0, 1))), nn.Parameter(bias)
+        self.to_middle, self.to_fine = _Enlarging(network.coarse[-1]), _Enlarging(network.middle_up[-1])
 
     def forward(self, ink: Tensor) -> tuple[Tensor, Tensor]:
-        logit, rays = self.network(ink)
-        return logit, rays.permute(0, 2, 3, 1)
+        network = self.network
+        fine = network.fine[1](functional.conv2d(ink, self.stem_weight, self.stem_bias, 2, 1).relu())
+        middle = network.middle(fine)
+        middle = network.middle_up[0](self.to_middle(network.coarse[:-1](middle), middle, ink.shape[2] // 8))
+        features = network.fine_up(self.to_fine(middle, fine, ink.shape[2] // 4))
+        return network.logit(features), network.rays(features).permute(0, 2, 3, 1)
 
 
 def _take_pixels(model: onnx.ModelProto) -> None:
@@ -43,13 +79,20 @@ def _take_pixels(model: onnx.ModelProto) -> None:
     graph = model.graph
     graph.initializer.append(numpy_helper.from_array(np.array(1 / INK_UNIT, np.float32), "pixel_scale"))
     graph.initializer.append(numpy_helper.from_array(np.array(BALANCED_WHITE, np.uint8), "pixel_zero"))
-    graph.input[0].CopyFrom(helper.make_tensor_value_info("pixels", TensorProto.UINT8, [1, "height", "width", 3]))
+    graph.input[0].CopyFrom(helper.make_tensor_value_info("pixels", TensorProto.UINT8, [1, "height", "width", 4]))
+    # Asking for the shape of `ink` would force it to be computed after all.
+    graph.initializer.append(numpy_helper.from_array(np.array([0, 3, 1, 2]), "plane_order"))
+    for node in graph.node:
+        if node.op_type == "Shape":
+            node.CopyFrom(helper.make_node("Gather", ["pixels_shape", "plane_order"], node.output))
     graph.node.insert(0, helper.make_node("Transpose", ["pixels"], ["planes"], perm=[0, 3, 1, 2]))
     graph.node.insert(1, helper.make_node("DequantizeLinear", ["planes", "pixel_scale", "pixel_zero"], ["ink"]))
+    graph.node.insert(2, helper.make_node("Shape", ["pixels"], ["pixels_shape"]))
 
 
 class _Calibration(quantization.CalibrationDataReader):  # type: ignore[misc]
     def __init__(self, crops: Pixels) -> None:
+        crops = np.pad(crops, [(0, 0), (0, 0), (0, 0), (0, 1)])
         inks = (crops.astype(np.float32).transpose(0, 3, 1, 2) - BALANCED_WHITE) / INK_UNIT
         self._feeds = ({"ink": ink[None]} for ink in inks)
 
@@ -78,8 +121,8 @@ def export(network: StarNet, examples: Sequence[Example], folder: Path) -> None:
     with tempfile.TemporaryDirectory() as scratch, warnings.catch_warnings(action="ignore"):
         full, small = Path(scratch, builtin.FULL_PRECISION), Path(scratch, builtin.EIGHT_BIT)
         torch.onnx.export(
-            _Deployed(network).eval(),
-            (torch.zeros(1, 3, SIDE, SIDE),),
+            _Deployed(network.eval()).eval(),
+            (torch.zeros(1, 4, SIDE, SIDE),),
             full,
             input_names=["ink"],
             output_names=["logit", "rays"],

@@ -9,12 +9,11 @@ from histolink.arrays import Array, Pixels, kernel
 from histolink.slides.stains import DENSITY_PER_UNIT, Stains
 
 _CORE = 0.6
-_RING_UM = np.array([1.0, 1.75, 2.5, 3.25])
-_EDGE_UM = 0.5
-_SECTORS = 8
+_STEPS_UM = np.array([-2, -0.5, 0.5, 2, 1, 1.75, 2.5, 3.25])
+_CROSSINGS, _SECTORS = 16, 8
 _BROWN = 0.15
 
-_PUBLISHED_TABLE = (
+_PUBLISHED = (
     -np.log10(np.maximum(np.arange(256) / 255, 1e-6))[:, None]
     * Stains((255, 255, 255)).unmixing[:, 2]
     / DENSITY_PER_UNIT
@@ -38,84 +37,80 @@ class Colours(NamedTuple):
 
 
 @kernel
-def _pixels_inside(outline: Array, centre: Array, shrink: float, shape: tuple[int, int], out: Array) -> int:
-    """Fill `out` with the (x, y) of pixels centred in a polygon, shrunk about `centre`, and count them."""
-    vertices = len(outline)
-    crossings = np.empty(vertices, np.float64)
-    top, bottom = math.inf, -math.inf
-    for vertex in range(vertices):
-        top, bottom = min(top, outline[vertex, 1]), max(bottom, outline[vertex, 1])
-    first_row = max(math.ceil(centre[1] + (top - centre[1]) * shrink - 0.5), 0)
-    last_row = min(math.floor(centre[1] + (bottom - centre[1]) * shrink - 0.5), shape[0] - 1)
-    count = 0
-    for row in range(first_row, last_row + 1):
-        level = centre[1] + (row + 0.5 - centre[1]) / shrink
-        found = 0
-        for vertex in range(vertices):
-            x0, y0, x1, y1 = (outline[vertex - 1, 0], outline[vertex - 1, 1], outline[vertex, 0], outline[vertex, 1])
-            if (y0 <= level) != (y1 <= level):
-                x = centre[0] + (x0 + (level - y0) / (y1 - y0) * (x1 - x0) - centre[0]) * shrink
-                slot = found
-                while slot and crossings[slot - 1] > x:
-                    crossings[slot] = crossings[slot - 1]
-                    slot -= 1
-                crossings[slot] = x
-                found += 1
-        for pair in range(0, found, 2):
-            start, stop = math.ceil(crossings[pair] - 0.5), math.ceil(crossings[pair + 1] - 0.5)
-            for column in range(max(start, 0), min(stop, shape[1])):
-                out[count, 0], out[count, 1] = column, row
-                count += 1
-    if count == 0:
-        out[0, 0], out[0, 1] = (min(max(int(centre[0]), 0), shape[1] - 1), min(max(int(centre[1]), 0), shape[0] - 1))
-    return max(count, 1)
-
-
-@kernel
 def _measure_inside(
     pixels: Pixels, outlines: Array, centres: Array, shrink: float, table: Array, taken: Array, sums: Array
 ) -> None:
-    """Columns of `sums`: pixels, their density (3) and their published DAB."""
-    inside = np.empty((taken.size, 2), np.int32)
+    """Over the pixels centred in each polygon, shrunk about its centre: their count, density (3) and published DAB."""
+    height, width = taken.shape
+    vertices = outlines.shape[1]
+    # For each row, the sorted columns at which the outline crosses it.
+    crossings, found = np.empty((height, vertices), np.int32), np.zeros(height, np.int32)
     for index in range(len(outlines)):
-        count = _pixels_inside(outlines[index], centres[index], shrink, taken.shape, inside)
-        red = green = blue = dab = 0.0
-        for pixel in range(count):
-            x, y = inside[pixel, 0], inside[pixel, 1]
-            taken[y, x] = True
-            r, g, b = pixels[y, x, 0], pixels[y, x, 1], pixels[y, x, 2]
-            red, green, blue = red + table[r, 0], green + table[g, 1], blue + table[b, 2]
-            dab += max(_PUBLISHED_TABLE[r, 0] + _PUBLISHED_TABLE[g, 1] + _PUBLISHED_TABLE[b, 2], 0.0)
-        sums[index, 0], sums[index, 1], sums[index, 2] = count, red, green
-        sums[index, 3], sums[index, 4] = blue, dab
+        middle_x, middle_y = centres[index, 0], centres[index, 1]
+        top, bottom = height, 0
+        x1 = middle_x + (outlines[index, -1, 0] - middle_x) * shrink - 0.5
+        y1 = middle_y + (outlines[index, -1, 1] - middle_y) * shrink - 0.5
+        for vertex in range(vertices):
+            x0, y0 = x1, y1
+            x1 = middle_x + (outlines[index, vertex, 0] - middle_x) * shrink - 0.5
+            y1 = middle_y + (outlines[index, vertex, 1] - middle_y) * shrink - 0.5
+            for row in range(max(math.ceil(min(y0, y1)), 0), min(math.ceil(max(y0, y1)), height)):
+                column = min(max(math.ceil(x0 + (row - y0) / (y1 - y0) * (x1 - x0)), 0), width)
+                slot = found[row]
+                while slot and crossings[row, slot - 1] > column:
+                    crossings[row, slot] = crossings[row, slot - 1]
+                    slot -= 1
+                crossings[row, slot] = column
+                found[row] += 1
+                top, bottom = min(top, row), max(bottom, row + 1)
+        count = 0
+        red = green = blue = dab = np.float32(0)
+        for row in range(top, bottom):
+            for pair in range(0, found[row], 2):
+                for column in range(crossings[row, pair], crossings[row, pair + 1]):
+                    taken[row, column] = True
+                    r, g, b = pixels[row, column, 0], pixels[row, column, 1], pixels[row, column, 2]
+                    red, green, blue = red + table[r, 0], green + table[g, 1], blue + table[b, 2]
+                    dab += max(_PUBLISHED[r, 0] + _PUBLISHED[g, 1] + _PUBLISHED[b, 2], np.float32(0))
+                    count += 1
+            found[row] = 0
+        sums[index, 0], sums[index, 1], sums[index, 2], sums[index, 3], sums[index, 4] = count, red, green, blue, dab
 
 
 @kernel
 def _measure_outside(
     pixels: Pixels, outlines: Array, centres: Array, steps: Array, table: Array, taken: Array, ring: Array, edge: Array
 ) -> None:
-    """Sample outwards from each vertex. The first four `steps` cross the outline; the rest make the ring.
+    """Sample outwards through the vertices. The first four `steps` cross the outline; the rest make the ring.
 
-    `ring` sums free pixels and their density by sector; `edge` takes the density at each crossing step.
+    `ring` sums free pixels and their density by sector. `edge` sums the crossings that meet brown, the change
+    in density over their middle step, and the change over all three.
     """
     height, width = taken.shape
     vertices = outlines.shape[1]
     for index in range(len(outlines)):
-        for vertex in range(vertices):
-            dx, dy = (outlines[index, vertex, 0] - centres[index, 0], outlines[index, vertex, 1] - centres[index, 1])
-            length = max(math.hypot(dx, dy), 1e-6)
-            sector = vertex * _SECTORS // vertices
+        for crossing in range(_CROSSINGS):
+            vertex, sector = crossing * vertices // _CROSSINGS, crossing * _SECTORS // _CROSSINGS
+            dx, dy = outlines[index, vertex, 0] - centres[index, 0], outlines[index, vertex, 1] - centres[index, 1]
+            per_pixel = 1 / max(math.sqrt(dx * dx + dy * dy), 1e-6)
+            is_brown, previous = False, 0.0
             for step in range(len(steps)):
-                reach = max(1 + steps[step] / length, 0.0)
+                reach = max(1 + steps[step] * per_pixel, 0.0)
                 x = min(max(int(centres[index, 0] + dx * reach), 0), width - 1)
                 y = min(max(int(centres[index, 1] + dy * reach), 0), height - 1)
+                red, green, blue = table[pixels[y, x, 0], 0], table[pixels[y, x, 1], 1], table[pixels[y, x, 2], 2]
                 if step < 4:
-                    for channel in range(3):
-                        edge[index, vertex, step, channel] = table[pixels[y, x, channel], channel]
+                    is_brown |= step < 3 and blue - red > _BROWN
+                    change = abs(red + green + blue - previous) * (step > 0)
+                    edge[index, 1] += change * (step == 2)
+                    edge[index, 2] += change
+                    previous = red + green + blue
                 elif not taken[y, x]:
                     ring[index, sector, 0] += 1
-                    for channel in range(3):
-                        ring[index, sector, 1 + channel] += table[pixels[y, x, channel], channel]
+                    ring[index, sector, 1] += red
+                    ring[index, sector, 2] += green
+                    ring[index, sector, 3] += blue
+            edge[index, 0] += is_brown
 
 
 def measure_colours(pixels: Pixels, outlines: Array, centres: Array, stains: Stains, mpp: float) -> Colours:
@@ -125,18 +120,16 @@ def measure_colours(pixels: Pixels, outlines: Array, centres: Array, stains: Sta
     whole, core = np.zeros((2, count, 5))
     for shrink, sums in ((1.0, whole), (_CORE, core)):
         _measure_inside(pixels, outlines, centres, shrink, table, taken, sums)
-    ring = np.zeros((count, _SECTORS, 4), np.float32)
-    edge = np.zeros((count, outlines.shape[1], 4, 3), np.float32)
-    steps = np.concatenate([np.array([-4, -1, 1, 4]) * _EDGE_UM, _RING_UM]) / mpp
-    _measure_outside(pixels, outlines, centres, steps, table, taken, ring, edge)
-    steps_down = abs(np.diff(edge @ np.ones(3, np.float32), axis=2)).sum(axis=1)
-    is_brown = (edge[..., 2] - edge[..., 0])[:, :, :3] > _BROWN
-    with np.errstate(invalid="ignore"):
-        return Colours(
-            whole=whole[:, 1:4] / whole[:, :1],
-            core=core[:, 1:4] / core[:, :1],
-            around=ring[..., 1:] / ring[..., :1],
-            published_dab=whole[:, 4] / whole[:, 0],
-            brown_rim=is_brown.any(axis=2).mean(axis=1),
-            sharpness=steps_down[:, 1] / np.maximum(steps_down.sum(axis=1), 1e-6),
-        )
+    whole /= np.maximum(whole[:, :1], 1)
+    # The core of a sliver may hold no pixel centre.
+    core = np.where(core[:, :1] > 0, core / np.maximum(core[:, :1], 1), whole)
+    ring, edge = np.zeros((count, _SECTORS, 4), np.float32), np.zeros((count, 3))
+    _measure_outside(pixels, outlines, centres, _STEPS_UM / mpp, table, taken, ring, edge)
+    return Colours(
+        whole=whole[:, 1:4],
+        core=core[:, 1:4],
+        around=ring[..., 1:] / np.where(ring[..., :1] > 0, ring[..., :1], np.nan),
+        published_dab=whole[:, 4],
+        brown_rim=edge[:, 0] / _CROSSINGS,
+        sharpness=edge[:, 1] / np.maximum(edge[:, 2], 1e-6),
+    )

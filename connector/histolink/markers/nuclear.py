@@ -21,7 +21,8 @@ COLOUR_NAMES = ("stain", "reddish", "red", "not brown")
 
 def _opacity(density: Array) -> Array:
     """From 0 while some colour gets through to 1 for black, which haematoxylin alone never is."""
-    return np.asarray(np.interp(density.min(axis=-1), _OPAQUE, (0, 1)))
+    red, green, blue = np.moveaxis(density, -1, 0)
+    return np.asarray(np.interp(np.minimum(np.minimum(red, green), blue), _OPAQUE, (0, 1)))
 
 
 def _dab_less_leak(density: Array, opacity: Array, stains: Stains) -> Array:
@@ -52,7 +53,7 @@ def _colour(colours: Colours, stains: Stains) -> Array:
     strength = np.linalg.norm(colours.whole, axis=1)
     # Black absorbs all colours alike, while a mix of the two stains absorbs green most.
     neutral = np.maximum(green, blue) - red < 0.05 * strength
-    black = (np.linalg.norm(colours.core, axis=1) > 0.9) & neutral & (colours.brown_rim < 0.08)
+    black = (np.linalg.norm(colours.core, axis=1) > 0.9) & neutral & (colours.brown_rim < 0.1)
     green_ink = colours.whole @ stains.unmixing[:, 1] < -0.45 * strength
     reddish = is_red(colours.whole) & (green - red > 0.12)
     plainly_red = reddish & (blue < 0.78 * green) & (_opacity(colours.core) < 1)

@@ -15,7 +15,7 @@ from histolink.slides.slide import Box
 
 HISTOGRAM_BINS = 80
 HEAT_COLOURS = ((49, 54, 149), (116, 173, 209), (254, 224, 144), (244, 109, 67), (165, 0, 38))
-_THUMBNAIL = 560
+_THUMBNAIL = 512
 _FIELD = 256
 _FIELD_ZOOM = 2
 _CANDIDATE_FIELDS = 60
@@ -82,6 +82,18 @@ class Figures:
             self._fields.append(_Field(box, cells[shown]))
         self._fields = sorted(self._fields, key=lambda field: -len(field.cells))[:_CANDIDATE_FIELDS]
 
+    def _with_heat(self, plain: Pixels) -> Pixels:
+        """Colour is the positive share nearby, and fades where there are few nuclei."""
+        negative, positive = cv2.split(cv2.GaussianBlur(self._heat, (0, 0), 1.2))
+        total = np.maximum(negative + positive, 1e-6)
+        usual = float(np.median(self._heat.sum(axis=2)[self._heat.any(axis=2)])) if self._heat.any() else 1
+        share, opacity = (
+            cv2.resize(plane, self._size.tolist())
+            for plane in (255 * positive / total, 0.7 * np.clip(2.5 * total / usual - 0.2, 0, 1))
+        )
+        scale = cv2.resize(np.array(HEAT_COLOURS, np.uint8)[:, None], (1, 320))[32:288]
+        return cv2.blendLinear(plain, cv2.applyColorMap(share.astype(np.uint8), scale), 1 - opacity, opacity)
+
     def _thumbnails(self) -> dict[str, str]:
         extent = self._analysis.view.extent
         is_small = max(extent.width, extent.height) < 3 * _THUMBNAIL
@@ -90,14 +102,7 @@ class Figures:
         plain = cv2.resize(pixels, self._size.tolist(), interpolation=method)
         pictures = {"thumbnail": plain}
         if self._is_scored:
-            smooth = cv2.GaussianBlur(self._heat, (0, 0), 1.2)
-            negative, positive = cv2.split(cv2.resize(smooth, self._size.tolist(), interpolation=cv2.INTER_LINEAR))
-            total = np.maximum(negative + positive, 1e-6)
-            stops = np.linspace(0, 1, len(HEAT_COLOURS))
-            colours = np.dstack([np.interp(positive / total, stops, channel) for channel in np.transpose(HEAT_COLOURS)])
-            usual = np.median(self._heat.sum(axis=2)[self._heat.any(axis=2)]) if self._heat.any() else 1
-            opacity = 0.7 * np.clip(2.5 * total / usual - 0.2, 0, 1)[..., None]
-            pictures["heat_map"] = (plain * (1 - opacity) + colours * opacity).astype(np.uint8)
+            pictures["heat_map"] = self._with_heat(plain)
         shapes = [zone.shape for zone in self._analysis.zoning.zones if zone.shape is not None]
         rings = shapely.get_rings(shapely.get_parts(shapes)) if shapes else []
         for picture in pictures.values():

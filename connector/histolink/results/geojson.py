@@ -3,10 +3,10 @@
 from pathlib import Path
 from typing import IO, Any
 
-import numpy as np
 import orjson
 from isal import igzip
 
+from histolink.arrays import Array
 from histolink.cells import CLASS_COLOURS, UNCLASSIFIED, Cells
 from histolink.results.files import FORMAT_VERSION
 
@@ -14,29 +14,30 @@ QUPATH_CLASSES = ("Negative", "1+", "2+", "3+")
 GZIP_ABOVE = 50_000
 _MEASUREMENTS = {"area_um2": "Area µm^2", "dab": "DAB"}
 _START = b'{"type":"FeatureCollection","histolink":{"format_version":%d},"features":[' % FORMAT_VERSION
-_CLASSIFICATIONS = [
-    orjson.Fragment(orjson.dumps({"name": name, "color": colour}))
-    for name, colour in zip(QUPATH_CLASSES, CLASS_COLOURS, strict=False)
-]
+
+
+def _template(kind: int, measurements: list[str]) -> bytes:
+    """A feature of one class, with gaps for its ring and its measurements."""
+    gap = orjson.Fragment(b"%b")
+    properties: dict[str, Any] = {"objectType": "detection", "measurements": dict.fromkeys(measurements, gap)}
+    if kind != UNCLASSIFIED:
+        properties["classification"] = {"name": QUPATH_CLASSES[kind], "color": CLASS_COLOURS[kind]}
+    geometry = {"type": "Polygon", "coordinates": [[[gap]]]}
+    return orjson.dumps({"type": "Feature", "geometry": geometry, "properties": properties})
+
+
+def _as_text(values: Array, depth: int) -> list[bytes]:
+    """Each item of an array as JSON, less `depth` brackets. One call for all is what makes this fast."""
+    text = orjson.dumps(values, option=orjson.OPT_SERIALIZE_NUMPY)
+    return text[depth + 1 : -depth - 1].split(b"]" * depth + b"," + b"[" * depth)
 
 
 def _features(cells: Cells, origin: tuple[int, int]) -> bytes:
-    polygons = (cells.rings - origin).round(2)[:, None]
     names = [name for name in _MEASUREMENTS if name in cells.measurements]
-    labels = [_MEASUREMENTS[name] for name in names]
-    values = np.column_stack([cells.measurements[name] for name in names]).astype(float).round(5).tolist()
-    features = []
-    for polygon, kind, measured in zip(polygons, cells.classes.tolist(), values, strict=True):
-        properties: dict[str, Any] = {
-            "objectType": "detection",
-            "measurements": dict(zip(labels, measured, strict=True)),
-        }
-        if kind != UNCLASSIFIED:
-            properties["classification"] = _CLASSIFICATIONS[kind]
-        features.append(
-            {"type": "Feature", "geometry": {"type": "Polygon", "coordinates": polygon}, "properties": properties}
-        )
-    return orjson.dumps(features, option=orjson.OPT_SERIALIZE_NUMPY)[1:-1]
+    templates = [_template(kind, [_MEASUREMENTS[name] for name in names]) for kind in range(UNCLASSIFIED + 1)]
+    rings = _as_text((cells.rings - origin).round(2), 2)
+    gaps = zip(rings, *(_as_text(cells.measurements[name].astype(float).round(5), 0) for name in names), strict=True)
+    return b",\n".join([templates[kind] % values for kind, values in zip(cells.classes.tolist(), gaps, strict=True)])
 
 
 class CellFeatures:

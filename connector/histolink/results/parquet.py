@@ -38,7 +38,7 @@ def _well_known_binary(rings: Array) -> pa.Array:
 
 
 def _named(names: Sequence[str], indices: Array) -> pa.Array:
-    return pa.DictionaryArray.from_arrays(indices.astype(np.int32), pa.array(names, pa.string())).dictionary_decode()
+    return pa.array(np.array(names, object)[indices], pa.string())
 
 
 class CellTable:
@@ -60,7 +60,7 @@ class CellTable:
             "class": _named(CLASS_NAMES, cells.classes),
             "dab": pa.nulls(len(cells), pa.float32()),
             **cells.measurements,
-            "origin": _named(["machine"], np.zeros(len(cells))),
+            "origin": _named(["machine"], np.zeros(len(cells), int)),
         }
         if "colour" in columns:
             columns["colour"] = _named(COLOUR_NAMES, cells.measurements["colour"])

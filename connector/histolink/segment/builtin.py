@@ -5,6 +5,7 @@ import json
 import math
 from pathlib import Path
 
+import cv2
 import numpy as np
 import onnxruntime
 
@@ -53,7 +54,7 @@ class BuiltinEngine:
         self.device: str = self._session.get_providers()[0]
 
     def detect(self, pixels: Pixels) -> Detections:
-        logits, ray_map = self._session.run(None, {"pixels": pixels[None]})
+        logits, ray_map = self._session.run(None, {"pixels": cv2.cvtColor(pixels, cv2.COLOR_RGB2RGBA)[None]})
         peaks = find_peaks(logits[0, 0], self._min_logit)
         strength = logits[0, 0, peaks[:, 1], peaks[:, 0]]
         order = np.argsort(-strength, kind="stable")

@@ -36,7 +36,9 @@ class Box(NamedTuple):
 
     def holds(self, points: Array, margin: float = 0) -> Array:
         """Which of N x (x, y) points lie inside, by at least `margin`."""
-        return np.asarray(((points - margin >= self[:2]) & (points + margin < self[2:])).all(axis=1))
+        left, top, right, bottom = self
+        x, y = points.T
+        return np.asarray((x >= left + margin) & (y >= top + margin) & (x < right - margin) & (y < bottom - margin))
 
     def grown(self, margin: int) -> "Box":
         return Box(self.left - margin, self.top - margin, self.right + margin, self.bottom + margin)

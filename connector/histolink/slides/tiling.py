@@ -8,14 +8,14 @@ from histolink.slides.slide import Box
 from histolink.slides.tissue import Tissue
 from histolink.slides.view import View
 
-DEFAULT_TILE = 1024
+DEFAULT_TILE = 768
 SMALLEST_TILE, LARGEST_TILE = 128, 2048
 
 ALIGNMENT = 16
 """Tiles start and end on multiples of this, so a network's strides meet the same pixels in every tiling."""
 
-HALO = 48
-"""Past the built-in network's reach, so that a nucleus at a seam looks the same from both sides."""
+HALO = 32
+"""As far as the built-in network looks, so that a nucleus at a seam is the same from both sides."""
 
 _BAND_PIXELS = 8192
 
