@@ -11,8 +11,9 @@ from skimage.color import rgb2hed
 from histolink.agreement.matching import match_outlines, match_points
 from histolink.cells import CLASSES
 from histolink.dataset import read_dataset
-from histolink.slides.stains import Stains
-from support import disc, save_field, tissue
+from histolink.slides.stains import DAB, Stains
+from histolink.slides.synthetic import write_pyramid
+from support import disc, feature, save_field, save_regions, tissue
 
 FULL = np.ones((512, 512), bool)
 NEGATIVE, WEAK, STRONG = (1, 0, 0, 0), (0, 1, 0, 0), (0, 0, 0, 1)
@@ -76,7 +77,9 @@ def test_default_equals_published_on_a_clean_slide(mixed, score):
     assert set(default.row()["flags"].split(";")) <= {"", "weak_staining"}
 
 
-@pytest.mark.parametrize("white", [(228, 224, 200), (190, 186, 192), (205, 222, 208), (215, 228, 245)])
+@pytest.mark.parametrize(
+    "white", [(228, 224, 200), (190, 186, 192), (205, 222, 208), (215, 228, 245), (250, 228, 195), (130, 128, 125)]
+)
 def test_the_lamp_does_not_change_classes(white, mixed, score):
     assert share_right(score(mixed.pixels(white=white)), mixed) >= 0.97
 
@@ -121,6 +124,10 @@ def test_brown_cytoplasm_is_flagged_and_not_counted(score):
     [
         ((1.6, 1.6, 1.6), "grains"),
         ((0.7, 0.7, 0.7), "grains"),
+        ((0.45, 0.45, 0.45), "grains"),
+        ((1.1, 1.2, 1.3), "grains"),
+        ((1, 0.7, 0.15), "stroke"),
+        ((0.1, 0.9, 0.8), "stroke"),
         ((0.6, 0.6, 0.6), "stroke"),
         ((1.2, 1.2, 1.2), "stroke"),
         ((0.9, 0.2, 0.6), "stroke"),
@@ -217,3 +224,26 @@ def test_real_pale_ki67_is_found_and_scored(data, prelabel):
     result = prelabel(field.image_path, "--marker", "ki67", "--mpp", field.mpp)
     assert match_outlines(shapely.from_wkb(result.cells["geometry"]), field.instances()).f1 > 0.72
     assert float(result.row()["percent_positive"]) == pytest.approx(100 * 297 / 551, abs=10)
+
+
+def stained(drawn, haematoxylin):
+    """The tissue under another laboratory's counterstain."""
+    density = drawn.haematoxylin[..., None] * haematoxylin + drawn.dab[..., None] * DAB
+    return (243 * 10**-density).astype(np.uint8)
+
+
+@pytest.mark.parametrize("haematoxylin", [(0.72, 0.65, 0.24), (0.8, 0.56, 0.2), (0.5, 0.8, 0.33), (0.62, 0.66, 0.42)])
+@pytest.mark.parametrize("shares", [NEGATIVE, (0.5, 0.5, 0, 0)])
+def test_other_counterstains_neither_invent_nor_erase_weak_dab(haematoxylin, shares, score):
+    drawn = tissue(FULL, shares=shares, counterstain=0.6)
+    assert share_right(score(stained(drawn, haematoxylin)), drawn) >= 0.97
+
+
+@pytest.mark.parametrize("ink", [(0.7, 0.42, 0.06), (0.8, 0.25, 0.4), (0.05, 0.7, 0.55)])
+def test_pen_on_the_glass_changes_nothing(ink, tmp_path, prelabel):
+    drawn = tissue(disc((900, 1900), 400, 400, 300), shares=(0.8, 0.2, 0, 0))
+    pixels = drawn.pixels().astype(float)
+    pixels[:, 1100:1700] *= 10 ** -(np.array(ink) * np.random.default_rng(0).normal(1, 0.1, (900, 600, 1)))
+    write_pyramid(tmp_path / "a.tif", pixels.astype(np.uint8), 0.5)
+    rois = save_regions(tmp_path / "a.geojson", feature(shapely.box(50, 50, 750, 750)))
+    assert share_right(prelabel(tmp_path / "a.tif", "--marker", "er", "--rois", rois), drawn) >= 0.98

@@ -254,6 +254,9 @@ def test_any_profile_is_usable_or_an_input_error(scratch, lines):
             ("PR1234", "none"),
             ("PR-12 H&E", "none"),
             ("Müller", "none"),
+            ("PR_2021_0042", "none"),
+            ("ER-17 CK7", "none"),
+            ("1er bloc", "none"),
         ],
     ],
 )

@@ -61,6 +61,21 @@ def test_a_control_never_turns_a_negative_case_positive(tumour, slide, with_rois
     assert {result.row("core")[column] for column in CLINICAL} == {""}
 
 
+@pytest.mark.parametrize(
+    "regions",
+    [
+        [
+            feature(shapely.box(900, 300, 1700, 700), kind="Tumor"),
+            feature(shapely.box(1300, 0, 1900, 1300), kind="Control"),
+        ],
+        [feature(CASE), feature(CONTROL, kind="Tumor: DCIS")],
+        [feature(CASE), feature(CONTROL, "pos. control")],
+    ],
+)
+def test_what_is_not_tumour_stays_out_however_it_is_marked(regions, slide, with_rois):
+    assert with_rois(slide, *regions).row()["status"] == "negative"
+
+
 def test_tumour_drawn_inside_stroma_is_still_tumour(slide, with_rois):
     result = with_rois(slide, feature(shapely.box(0, 0, 1900, 1300), "around", "Stroma"), feature(CONTROL, "nest"))
     assert (

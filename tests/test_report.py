@@ -4,7 +4,7 @@ import pytest
 import shapely
 from playwright.sync_api import sync_playwright
 
-from histolink import batch
+from histolink import runs
 from histolink.cli import main
 from support import feature, save_field, save_regions
 
@@ -44,7 +44,7 @@ def test_names_stay_text_in_the_page_and_the_spreadsheet(page, field, tmp_path, 
 
 
 def test_a_large_batch_links_to_each_slides_own_report(page, mixed, tmp_path, prelabel, monkeypatch):
-    monkeypatch.setattr(batch, "MOST_SLIDES_IN_DETAIL", 1)
+    monkeypatch.setattr(runs, "MOST_SLIDES_IN_DETAIL", 1)
     slides = [save_field(tmp_path / name, mixed.pixels()) for name in ("a.png", "b #2 50%.png")]
     page.goto((prelabel(*slides).folder / "report.html").as_uri())
     page.get_by_role("link", name="b #2 50%.png").click()

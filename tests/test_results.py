@@ -90,6 +90,26 @@ def test_slides_with_one_name_keep_their_own_results(tmp_path, prelabel):
         assert sorted(statuses.values()) == ["negative", "positive"]
 
 
+def test_a_copy_of_a_slide_or_of_its_results_replaces_nothing(field, tmp_path, prelabel):
+    out = prelabel(field, "--marker", "er").folder
+    backup = snapshot(shutil.copytree(out / "field.png", out / "field.png backup"))
+    assert prelabel(field, "--marker", "pr", out=out).row()["marker"] == "pr"
+    assert snapshot(out / "field.png backup") == backup
+    (tmp_path / "other").mkdir()
+    rows = prelabel(shutil.copy(field, tmp_path / "other"), "--marker", "ki67", out=out).rows
+    assert {row["marker"] for row in rows} == {"pr", "ki67"}
+
+
+def test_a_damaged_result_is_not_passed_off_as_current(field, prelabel):
+    first = prelabel(field)
+    first.file("cells.parquet").write_bytes(b"PAR1")
+    assert "cells.parquet" in prelabel(field, out=first.folder).err
+
+
+def test_a_marker_that_the_name_contradicts_is_flagged(field, prelabel):
+    assert "marker_differs" in prelabel(field.rename(field.with_name("B12_HER2.png")), "--marker", "er").row()["flags"]
+
+
 def test_a_moved_slide_keeps_its_key(field, tmp_path, prelabel):
     first = prelabel(field, "--marker", "er")
     rows = first.rows

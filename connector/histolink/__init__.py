@@ -6,21 +6,41 @@ from typing import TYPE_CHECKING, Any
 from histolink.errors import HistolinkError, InputError, SlideError
 
 if TYPE_CHECKING:
-    from histolink.batch import Run, prelabel
+    from histolink.batch import prelabel
     from histolink.demonstration import demo
+    from histolink.platforms.qupath.create import qupath_create
+    from histolink.platforms.qupath.pull import qupath_pull
+    from histolink.platforms.qupath.sync import qupath_sync
     from histolink.profile import Profile
+    from histolink.runs import Run
     from histolink.score import Score, score_counts
 
 __version__ = "0.1.0"
-__all__ = ["HistolinkError", "InputError", "Profile", "Run", "Score", "SlideError", "demo", "prelabel", "score_counts"]
+__all__ = [
+    "HistolinkError",
+    "InputError",
+    "Profile",
+    "Run",
+    "Score",
+    "SlideError",
+    "demo",
+    "prelabel",
+    "qupath_create",
+    "qupath_pull",
+    "qupath_sync",
+    "score_counts",
+]
 
 # Imported on first use, so that `histolink --help` loads no numerical library.
 _HOMES = {
     "Profile": "profile",
-    "Run": "batch",
+    "Run": "runs",
     "Score": "score",
     "demo": "demonstration",
     "prelabel": "batch",
+    "qupath_create": "platforms.qupath.create",
+    "qupath_pull": "platforms.qupath.pull",
+    "qupath_sync": "platforms.qupath.sync",
     "score_counts": "score",
 }
 

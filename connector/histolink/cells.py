@@ -1,5 +1,6 @@
 """Nuclei as columns."""
 
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 
@@ -14,6 +15,13 @@ EXCLUDED = UNCLASSIFIED + 1
 CLASS_NAMES = (*CLASSES, "unclassified", "excluded")
 CLASS_COLOURS = ((40, 90, 255), (0, 190, 70), (255, 205, 0), (235, 20, 20), (0, 200, 200), (140, 140, 140))
 """Blue, green, yellow and red for the four intensities."""
+
+MACHINE, READER = range(2)
+ORIGINS = ("machine", "reader")
+
+_SIZES = ("area_um2", "confidence", "sharpness")
+_STAINS = ("dab", "dab_published", "dab_nucleus", "dab_around", "haematoxylin")
+_VERTICES = 32
 
 
 def areas_and_centres(outlines: Array) -> tuple[Array, Array]:
@@ -36,6 +44,40 @@ class Cells:
     classes: Array
     """Indices into `CLASS_NAMES`."""
     measurements: dict[str, Array] = field(default_factory=dict)
+
+    @classmethod
+    def unmeasured(cls, outlines: Array, centres: Array, classes: Array, *, has_stains: bool) -> "Cells":
+        """With every column that the pipeline gives, holding NaN, or 0 where it is an index."""
+        measurements: dict[str, Array] = {
+            name: np.full(len(classes), np.nan, np.float32) for name in _SIZES + _STAINS * has_stains
+        }
+        measurements |= {name: np.zeros(len(classes), np.uint8) for name in ("colour",) * has_stains + ("origin",)}
+        return cls(outlines, centres, classes, measurements)
+
+    @classmethod
+    def none(cls, *, has_stains: bool) -> "Cells":
+        return cls.unmeasured(
+            np.empty((0, _VERTICES, 2)), np.empty((0, 2)), np.empty(0, np.uint8), has_stains=has_stains
+        )
+
+    @classmethod
+    def join(cls, parts: Sequence["Cells"]) -> "Cells":
+        """Give at least one part. Those that are not empty have the same columns and number of vertices."""
+        parts = [part for part in parts if len(part)] or parts[:1]
+        if len(parts) == 1:
+            return parts[0]
+        return cls(
+            *(np.concatenate([getattr(part, name) for part in parts]) for name in ("outlines", "centres", "classes")),
+            {name: np.concatenate([part.measurements[name] for part in parts]) for name in parts[0].measurements},
+        )
+
+    def to_arrays(self) -> dict[str, Array]:
+        return {"outlines": self.outlines, "centres": self.centres, "classes": self.classes, **self.measurements}
+
+    @classmethod
+    def from_arrays(cls, arrays: Mapping[str, Array]) -> "Cells":
+        columns = dict(arrays)
+        return cls(columns.pop("outlines"), columns.pop("centres"), columns.pop("classes"), columns)
 
     def __len__(self) -> int:
         return len(self.classes)

@@ -9,9 +9,11 @@ import shapely
 import skimage.data
 from PIL import Image
 
-from histolink.batch import AnyPath, Run, prelabel
+from histolink.batch import prelabel
 from histolink.errors import InputError
+from histolink.options import AnyPath
 from histolink.results.files import write_atomically
+from histolink.runs import Run
 from histolink.slides.synthetic import synthetic_tissue, write_pyramid
 
 _MPP = 0.5

@@ -2,7 +2,7 @@
 
 import os
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import TypeVar
 
@@ -18,7 +18,9 @@ def default_workers() -> int:
     return min(cores, _MOST_WORKERS)
 
 
-def ordered_map(function: Callable[[_Item], _Result], items: Iterable[_Item], workers: int) -> Iterator[_Result]:
+def ordered_map(
+    function: Callable[[_Item], _Result], items: Iterable[_Item], workers: int
+) -> Generator[_Result, None, None]:
     """Like `map`, on threads that run only a little ahead of the consumer, so results never pile up."""
     pool = ThreadPoolExecutor(workers)
     pending: deque[Future[_Result]] = deque()

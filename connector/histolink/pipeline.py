@@ -1,28 +1,33 @@
 """The one pipeline: a slide and its regions in, classified nuclei and rows of scores out."""
 
+import hashlib
 import math
 from collections.abc import Generator, Sequence
-from dataclasses import dataclass, field
-from typing import NamedTuple
+from contextlib import closing
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
+import shapely
 
+from histolink import __version__
 from histolink.arrays import Array, Pixels
-from histolink.cells import UNCLASSIFIED, Cells, areas_and_centres
+from histolink.cells import MACHINE, UNCLASSIFIED, Cells, areas_and_centres
 from histolink.errors import UnsuitableSlideError
 from histolink.markers.measure import measure_colours
 from histolink.markers.names import OUTLINES_ONLY
 from histolink.markers.nuclear import classify, measure_dab
 from histolink.parallel import ordered_map
 from histolink.profile import Profile
+from histolink.progress import area_bar
 from histolink.regions import DrawnRegions, Region, TissuePieces, WholeField, Zoning
 from histolink.segment.engine import Engine
 from histolink.slides.light import balance
-from histolink.slides.overview import read_overview
+from histolink.slides.overview import channel_range, read_overview
 from histolink.slides.pixel_size import is_believable, pixel_size
 from histolink.slides.slide import Box, Slide
 from histolink.slides.stains import DAB, Stains, estimate_haematoxylin, wrong_stain
-from histolink.slides.tiling import ALIGNMENT, DEFAULT_TILE, HALO, plan_tiles
+from histolink.slides.tiling import DEFAULT_TILE, HALO, plan_tiles
 from histolink.slides.tissue import Tissue
 from histolink.slides.view import View
 from histolink.tally import Row, Tally
@@ -30,7 +35,8 @@ from histolink.tally import Row, Tally
 LARGEST_FIELD_MM2 = 4.0
 """A plain picture past this size may be an export of a whole slide, control and all."""
 
-_PATCHES, _PATCH_SIDE = 48, 128
+_PATCHES, _PATCH_SIDE = 64, 128
+_INK_DARKNESS = 90
 _STAIN_ADVICE = "use --marker none for outlines, or set check_stain = false in a profile if it is DAB"
 
 
@@ -45,6 +51,29 @@ class Settings:
     roi_classes: tuple[str, ...] = ()
     all_tumour: bool = False
     field_is_tumour: bool = True
+
+    def nuclei_fingerprint(self, slide_mark: str, mpp: tuple[float, float], engine: Engine) -> str:
+        """Equal wherever the same nuclei and classes would be found, on any machine. Scoring rules do not count."""
+        rules = Profile()
+        reading = replace(
+            self.profile,
+            check_stain=rules.check_stain,
+            allred_intensity=rules.allred_intensity,
+            low_positive_floor=rules.low_positive_floor,
+            min_cells=rules.min_cells,
+        )
+        inputs = (
+            __version__,
+            slide_mark,
+            [round(size, 6) for size in mpp],
+            engine.digest,
+            self.marker == OUTLINES_ONLY,
+            reading,
+        )
+        return hashlib.sha256(ascii(inputs).encode()).hexdigest()
+
+
+Tiles: TypeAlias = Generator[tuple[Box, Cells], None, None]
 
 
 class Batch(NamedTuple):
@@ -71,7 +100,7 @@ class Analysis:
         self, slide: Slide, regions: Sequence[Region] | None, engine: Engine, settings: Settings, workers: int
     ) -> None:
         self.slide, self.settings = slide, settings
-        self._engine, self._workers = engine, workers
+        self.engine, self._workers = engine, workers
         self.mpp = pixel_size(slide.mpp, settings.mpp)
         self.view = View(slide, self.mpp, engine.mpp)
         self.overview = read_overview(slide, self.mpp, workers)
@@ -81,9 +110,6 @@ class Analysis:
         self._is_field = slide.is_plain and area_mm2 <= LARGEST_FIELD_MM2
         self.stains = self._stains()
         self.zoning = self._zoning(regions)
-        tiles = plan_tiles(self.view, settings.tile, None if self._is_field else self._tissue, self.zoning.wanted)
-        # Even bare glass yields one batch, an empty one, from which writers learn the columns.
-        self.tiles = tiles or [Box(-ALIGNMENT, -ALIGNMENT, 0, 0)]
         self._tally = Tally(self.zoning, settings.marker, settings.profile, self.mpp)
 
     def read(self, box: Box) -> Pixels:
@@ -95,44 +121,61 @@ class Analysis:
         white = (red, green, blue)
         if self.settings.marker == OUTLINES_ONLY:
             return Stains(white)
-        boxes = self.view.extent.split(_PATCH_SIDE) if self.view.extent.width * self.view.extent.height < 2**20 else []
-        for x, y in [] if boxes else (self._tissue.spread_points(_PATCHES) / self.view.scale).astype(int).tolist():
-            boxes.append(Box(x, y, x, y).grown(_PATCH_SIDE // 2))
-        patches = list(ordered_map(self.read, boxes, self._workers))
-        if profile.check_stain and (reason := wrong_stain(patches, white)):
+        patches = self._cellular_patches()
+        stains = Stains(white, profile.haematoxylin or estimate_haematoxylin(patches, white), profile.dab or DAB)
+        if profile.check_stain and (reason := wrong_stain(patches, stains)):
             raise UnsuitableSlideError(f"{reason}: {_STAIN_ADVICE}")
-        return Stains(white, profile.haematoxylin or estimate_haematoxylin(patches, white), profile.dab or DAB)
+        return stains
+
+    def _cellular_patches(self) -> list[Pixels]:
+        """Samples from across the slide, less those of pen: it has no nuclei, or no light between them."""
+        extent = self.view.extent
+        if extent.width * extent.height < _PATCHES * _PATCH_SIDE**2:
+            corners = [
+                (box.left // _PATCH_SIDE * _PATCH_SIDE, box.top // _PATCH_SIDE * _PATCH_SIDE)
+                for box in extent.split(_PATCH_SIDE)
+            ]
+        else:
+            corners = (self._tissue.spread_points(_PATCHES) / self.view.scale - _PATCH_SIDE / 2).astype(int).tolist()
+
+        def examine(corner: Sequence[int]) -> tuple[Pixels, bool, bool]:
+            pixels = self.read(Box(corner[0], corner[1], corner[0] + _PATCH_SIDE, corner[1] + _PATCH_SIDE))
+            balanced = balance(pixels, self._white)
+            is_inked = np.mean(channel_range(balanced)[0] < _INK_DARKNESS) > 0.4
+            return pixels, len(self.engine.detect(balanced).anchors) >= 3, bool(is_inked)
+
+        examined = list(ordered_map(examine, corners, self._workers))
+        cellular = [(pixels, is_inked) for pixels, has_nuclei, is_inked in examined if has_nuclei]
+        clear = [pixels for pixels, is_inked in cellular if not is_inked]
+        # Dense stain is as dark as ink, but it is on most of the tissue.
+        if len(clear) > 0.3 * len(cellular):
+            return clear
+        return [pixels for pixels, *_ in cellular or examined]
 
     def _zoning(self, regions: Sequence[Region] | None) -> Zoning:
         settings = self.settings
         if regions is None and self._is_field:
             area = self._tissue.area_mm2(self.slide.bounds.polygon)
-            return WholeField(area, is_tumour=settings.field_is_tumour or settings.all_tumour)
+            return WholeField(
+                self.slide.bounds.polygon, area, is_tumour=settings.field_is_tumour or settings.all_tumour
+            )
         if regions is None:
             return TissuePieces(self._tissue, is_tumour=settings.all_tumour)
-        zoning = DrawnRegions(regions, settings.roi_classes, self._tissue)
-        if not zoning.zones:
-            classes = ", ".join(sorted({region.class_name or "(none)" for region in regions}))
-            raise UnsuitableSlideError(f"none of its regions is to be analysed; their classes are: {classes}")
-        if not any(region.shape.intersects(self.slide.bounds.polygon) for region in regions):
-            size = f"{self.slide.bounds.width} x {self.slide.bounds.height}"
-            raise UnsuitableSlideError(
-                f"its regions all lie outside its {size} pixels: were they drawn on another slide?"
-            )
-        return zoning
+        return DrawnRegions(regions, settings.roi_classes, self._tissue.area_mm2)
 
     def _analyse_tile(self, core: Box) -> Cells:
         box, view = core.grown(HALO), self.view
         pixels = self.read(box)
-        anchors, outlines, confidence = self._engine.detect(balance(pixels, self._white))
+        anchors, outlines, confidence = self.engine.detect(balance(pixels, self._white))
         colours = measure_colours(pixels, outlines, anchors, self.stains, math.sqrt(view.mpp.prod()))
         if self.settings.marker == OUTLINES_ONLY:
-            measurements = {"sharpness": colours.sharpness}
+            measurements = {"sharpness": colours.sharpness.astype(np.float32)}
             classes = np.full(len(anchors), UNCLASSIFIED, np.uint8)
         else:
             measurements = measure_dab(colours, self.stains, self.settings.profile)
             classes = classify(measurements, self.settings.profile)
 
+        measurements["origin"] = np.full(len(anchors), MACHINE, np.uint8)
         anchors = anchors + np.array(box[:2], float)
         owned = core.holds(anchors) & self.slide.bounds.holds(anchors * view.scale, margin=0.25)
         outlines = (outlines[owned] + np.array(box[:2], float)) * view.scale
@@ -146,16 +189,40 @@ class Analysis:
         )
         return cells if self._is_field else cells[self._tissue.piece_at(centres) > 0]
 
-    def batches(self) -> Generator[Batch, None, None]:
-        """Stream the nuclei, a batch for each of `tiles`, while later tiles are read and segmented."""
-        for core, cells in zip(self.tiles, ordered_map(self._analyse_tile, self.tiles, self._workers), strict=True):
-            nuclei, zones = self.zoning.members(cells.centres)
-            self._tally.add(cells, nuclei, zones)
-            kept, first = np.unique(nuclei, return_index=True)
-            yield Batch(core, cells[kept], zones[first])
+    def nuclei(self, wanted: shapely.Geometry | None, progress: str | None = None) -> Tiles:
+        """Stream the nuclei in and just around `wanted`, while later tiles are read and segmented.
+
+        `progress` labels a progress bar.
+        """
+        tiles = plan_tiles(self.view, self.settings.tile, None if self._is_field else self._tissue, wanted)
+        pixels = sum(core.width * core.height for core in tiles)
+        with (
+            area_bar(progress, pixels, float(self.view.mpp.prod()) / 1e6) as bar,
+            closing(ordered_map(self._analyse_tile, tiles, self._workers)) as results,
+        ):
+            for core, cells in zip(tiles, results, strict=True):
+                yield core, cells
+                bar.update(core.width * core.height)
+
+    def count(self, core: Box, cells: Cells) -> Batch:
+        """Add nuclei to the scores, and return those that lie in a zone."""
+        nuclei, zones = self.zoning.members(cells.centres)
+        self._tally.add(cells, nuclei, zones)
+        kept, first = np.unique(nuclei, return_index=True)
+        return Batch(core, cells[kept], zones[first])
+
+    def as_tiles(self, cells: Cells) -> Tiles:
+        """Nuclei that are already known, grouped as `nuclei` would stream them."""
+        side = self.settings.tile
+        columns, rows = (cells.centres / self.view.scale // side).astype(np.int64).T
+        order = np.lexsort([columns, rows])
+        starts = np.flatnonzero(np.diff(columns[order]) | np.diff(rows[order])) + 1
+        for members in np.split(order, starts) if len(cells) else []:
+            left, top = int(columns[members[0]]) * side, int(rows[members[0]]) * side
+            yield Box(left, top, left + side, top + side), cells[members]
 
     def rows(self) -> list[Row]:
-        """The scores, once `batches` is exhausted."""
+        """The scores, of all that was counted."""
         if self.settings.profile.check_stain and self._tally.has_red_chromogen:
             raise UnsuitableSlideError(
                 f"its stained nuclei are red, not brown, so the chromogen is not DAB: {_STAIN_ADVICE}"

@@ -98,7 +98,7 @@ def _parse(text: str) -> dict[str, Profile]:
     shared = {key: value for key, value in document.items() if not isinstance(value, dict)}
     versions = [shared.pop(key) for key in list(shared) if key.lower() == "format_version"]
     if versions not in ([], [FORMAT_VERSION]):
-        raise ValueError(f"format_version is {versions[0]!r}, and this histolink reads {FORMAT_VERSION}")
+        raise ValueError(f"format_version is {versions[0]!r}, and this histolink reads the number {FORMAT_VERSION}")
     base = _with_settings(Profile(), shared)
     own: dict[str, Profile] = {}
     for name, table in document.items():

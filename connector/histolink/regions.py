@@ -1,6 +1,7 @@
 """Regions, and how a slide's nuclei are shared out among the rows of its score table."""
 
-from collections.abc import Sequence
+import re
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Protocol
 
@@ -11,7 +12,8 @@ from histolink.arrays import Array
 from histolink.slides.tissue import Tissue
 
 POOLED = "all"
-_TUMOUR_CLASSES = ("", "tumor", "tumour")
+TUMOUR_CLASSES = ("", "tumor", "tumour")
+_NEVER_TUMOUR = re.compile(r"control|ctrl|[dl]cis|in.situ", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -21,18 +23,23 @@ class Region:
     name: str
     shape: shapely.Geometry
     class_name: str = ""
+    id: str = ""
+    """What its platform knows it by."""
+    is_core: bool = False
+    """A core of a tissue microarray: one patient's, among many others' and controls."""
+    patient: str = ""
 
 
 @dataclass(frozen=True)
 class Zone:
     """What one row of scores stands for."""
 
-    name: str
+    region: Region
+    """With its name made unique, and whatever is cut out of it gone from its shape."""
     is_tumour: bool
     area_mm2: float
-    class_name: str = ""
+    is_pooled: bool = True
     flags: tuple[str, ...] = ()
-    shape: shapely.Geometry | None = None
 
 
 class Zoning(Protocol):
@@ -51,9 +58,9 @@ class WholeField:
 
     wanted = None
 
-    def __init__(self, area_mm2: float, *, is_tumour: bool) -> None:
-        self.zones = [Zone("field", is_tumour, area_mm2)]
-        self.pooled = replace(self.zones[0], name=POOLED)
+    def __init__(self, shape: shapely.Geometry, area_mm2: float, *, is_tumour: bool) -> None:
+        self.zones = [Zone(Region("field", shape), is_tumour, area_mm2)]
+        self.pooled = Zone(Region(POOLED, shape), is_tumour, area_mm2)
 
     def members(self, centres: Array) -> tuple[Array, Array]:
         return np.arange(len(centres)), np.zeros(len(centres), int)
@@ -67,9 +74,10 @@ class TissuePieces:
     def __init__(self, tissue: Tissue, *, is_tumour: bool) -> None:
         self._tissue = tissue
         self.zones = [
-            Zone(name, is_tumour, float(area)) for name, area in zip(tissue.names, tissue.areas_mm2, strict=True)
+            Zone(Region(name, shape, "" if is_tumour else "Tissue"), is_tumour, float(area))
+            for name, shape, area in zip(tissue.names, tissue.outlines(), tissue.areas_mm2, strict=True)
         ]
-        self.pooled = Zone(POOLED, is_tumour, float(tissue.areas_mm2.sum()))
+        self.pooled = Zone(Region(POOLED, shapely.Polygon()), is_tumour, float(tissue.areas_mm2.sum()))
 
     def members(self, centres: Array) -> tuple[Array, Array]:
         pieces = self._tissue.piece_at(centres)
@@ -96,40 +104,75 @@ def has_class(region: Region, names: Sequence[str]) -> bool:
     return any(name.strip().lower() in (own, own.split(":")[0].strip()) for name in names)
 
 
+def is_ignored(class_name: str) -> bool:
+    return class_name.lower().startswith("ignore")
+
+
+def _is_tumour_by_default(region: Region) -> bool:
+    """`Tumor: DCIS` is not, nor is a region with no class that someone named Control."""
+    label = region.class_name or region.name
+    return has_class(region, TUMOUR_CLASSES) and not _NEVER_TUMOUR.search(label)
+
+
+def _areas_of(shape: shapely.Geometry) -> shapely.Geometry:
+    """Without the stray lines and points that cutting one shape by another can leave."""
+    if shape.geom_type in ("Polygon", "MultiPolygon"):
+        return shape
+    return shapely.union_all([shapely.Polygon(), *(part for part in shapely.get_parts(shape) if part.area > 0)])
+
+
 class DrawnRegions:
     """A zone for each region, or for each of the `chosen` classes, which then count as tumour.
 
     Regions classed `Ignore*` are cut out of all others. Any other region that is not tumour is cut out of
-    the tumour regions larger than itself: a control drawn inside a box around everything stays out of the
+    the tumour regions that it does not surround: a control drawn inside a box around everything stays out of the
     score, while a tumour drawn inside the stroma stays in.
+
+    A microarray core with tumour regions drawn in it is scored within those. Cores are never pooled into a
+    clinical score.
     """
 
-    def __init__(self, regions: Sequence[Region], chosen: Sequence[str], tissue: Tissue) -> None:
+    def __init__(
+        self, regions: Sequence[Region], chosen: Sequence[str], area_mm2: Callable[[shapely.Geometry], float]
+    ) -> None:
         shapes = np.array([region.shape for region in regions], object)
-        tumour = np.array([has_class(region, chosen or _TUMOUR_CLASSES) for region in regions], bool)
-        other = ~tumour & np.array([not has_class(region, _TUMOUR_CLASSES) for region in regions], bool)
-        ignored = ~tumour & np.array([region.class_name.lower().startswith("ignore") for region in regions], bool)
-        listed = np.flatnonzero(tumour if chosen else ~ignored).tolist()
+        cores = np.array([region.is_core for region in regions], bool)
+        tumour = np.array(
+            [has_class(region, chosen) if chosen else _is_tumour_by_default(region) for region in regions], bool
+        )
+        other = ~tumour & np.array([not _is_tumour_by_default(region) for region in regions], bool)
+        ignored = ~tumour & np.array([is_ignored(region.class_name) for region in regions], bool)
         areas, neighbours = shapely.area(shapes), shapely.STRtree(shapes)
-        self.zones = []
-        for index, name in zip(listed, unique_names([regions[index].name for index in listed]), strict=True):
-            near = neighbours.query(shapes[index], "intersects")
-            rivals = near[other[near] & ~ignored[near] & (areas[near] <= areas[index]) & tumour[index]]
-            shape = shapely.difference(shapes[index], shapely.union_all(shapes[near[ignored[near]]]))
-            flags: tuple[str, ...] = ()
-            if (rest := shapely.difference(shape, shapely.union_all(shapes[rivals]))).area < shape.area * (1 - 1e-6):
-                shape, flags = rest, ("other_region_cut_out",)
-            self.zones.append(
-                Zone(name, bool(tumour[index]), tissue.area_mm2(shape), regions[index].class_name, flags, shape)
+        zones = []
+        for index in np.flatnonzero(~ignored).tolist():
+            shape, is_tumour = shapes[index], bool(tumour[index])
+            near = neighbours.query(shape, "intersects")
+            smaller = near[areas[near] <= areas[index]]
+            if cores[index] and not other[index] and len(drawn := smaller[tumour[smaller] & ~cores[smaller]]):
+                shape, is_tumour = shapely.intersection(shape, shapely.union_all(shapes[drawn])), True
+            if chosen and not is_tumour:
+                continue
+            shape = shapely.difference(shape, shapely.union_all(shapes[near[ignored[near]]]))
+            rivals = near[other[near] & (near != index) & is_tumour]
+            surrounds = shapely.area(shapely.intersection(shapes[rivals], shapes[index])) > 0.9 * areas[index]
+            rest = shapely.difference(
+                shape, shapely.union_all(shapes[rivals[~surrounds | (areas[rivals] <= areas[index])]])
             )
+            is_cut = rest.area < shape.area * (1 - 1e-6)
+            region = replace(regions[index], shape=_areas_of(rest if is_cut else shape))
+            zones.append(Zone(region, is_tumour, area_mm2(region.shape), flags=("other_region_cut_out",) * is_cut))
 
-        has_tumour = bool(tumour.any())
-        pooled = shapely.union_all([zone.shape for zone in self.zones if zone.is_tumour == has_tumour])
-        self.pooled = Zone(POOLED, has_tumour, tissue.area_mm2(pooled), shape=pooled)
-        self.wanted = shapely.union_all([zone.shape for zone in self.zones])
-        self._shapes = np.array([zone.shape for zone in self.zones], object)
+        has_tumour = any(zone.is_tumour for zone in zones)
+        self.zones = [
+            replace(zone, region=replace(zone.region, name=name), is_pooled=zone.is_tumour == has_tumour)
+            for zone, name in zip(zones, unique_names([zone.region.name for zone in zones]), strict=True)
+        ]
+        self._shapes = np.array([zone.region.shape for zone in self.zones], object)
+        pooled = shapely.union_all([zone.region.shape for zone in self.zones if zone.is_pooled])
+        self.pooled = Zone(Region(POOLED, pooled), has_tumour and not cores.any(), area_mm2(pooled))
+        self.wanted = shapely.union_all(self._shapes)
         self._tree = shapely.STRtree(self._shapes)
-        self._order = np.argsort(np.lexsort([shapely.area(self._shapes), ~tumour[listed]]))
+        self._order = np.argsort(np.lexsort([shapely.area(self._shapes), [not zone.is_tumour for zone in zones]]))
         shapely.prepare(self._shapes)
 
     def members(self, centres: Array) -> tuple[Array, Array]:

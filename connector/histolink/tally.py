@@ -32,7 +32,7 @@ class Tally:
     def __init__(self, zoning: Zoning, marker: str, profile: Profile, mpp: tuple[float, float]) -> None:
         self._zones = [*zoning.zones, zoning.pooled]
         self._marker, self._profile, self._mpp = marker, profile, np.array(mpp)
-        self._is_pooled = np.array([zone.is_tumour == zoning.pooled.is_tumour for zone in zoning.zones], bool)
+        self._is_pooled = np.array([zone.is_pooled for zone in zoning.zones], bool)
         self._sums = np.zeros((len(self._zones), _RED + 1), np.int64)
         self._spots: dict[int, list[Array]] = defaultdict(list)
 
@@ -45,7 +45,7 @@ class Tally:
             traits[:, _BROWN_AROUND] = cells.measurements["dab_around"] > self._profile.weak
             colour = cells.measurements["colour"]
             traits[:, _BROWN] = (colour == STAIN) & (cells.classes > 0)
-            traits[:, _RED] = (colour == RED) | (colour == REDDISH)
+            traits[:, _RED] = ((colour == RED) | (colour == REDDISH)) & (cells.classes > 0)
         groups = {int(zone): nuclei[zones == zone] for zone in np.unique(zones)}
         groups[len(self._zones) - 1] = np.unique(nuclei[self._is_pooled[zones]])
         for zone, members in groups.items():
@@ -82,8 +82,9 @@ class Tally:
         if self._marker != OUTLINES_ONLY and not zone.is_tumour:
             flags.append("not_tumour_region")
         described = {
-            "region": zone.name,
-            "region_class": zone.class_name,
+            "patient": zone.region.patient,
+            "region": zone.region.name,
+            "region_class": zone.region.class_name,
             "marker": self._marker,
             "area_mm2": zone.area_mm2,
         }
@@ -93,6 +94,6 @@ class Tally:
         """A row for each zone, then the slide's."""
         *rows, pooled = map(self._row, range(len(self._zones)))
         calls = {row["status"] for row in rows if row["status"] and "few_cells" not in row["flags"]}
-        if len(calls) > 1:
+        if len(calls) > 1 and pooled["status"]:
             pooled["flags"].append("regions_disagree")
         return [*rows, pooled]

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 from histolink.errors import InputError
 
 if TYPE_CHECKING:
-    from histolink.batch import Run
+    from histolink.runs import Run
 
 _log = logging.getLogger(__name__)
 
@@ -24,12 +24,13 @@ class ConsoleHandler(logging.Handler):
         tqdm.write(text.encode(stream.encoding, "replace").decode(stream.encoding), stream)
 
 
-def conclude(run: "Run") -> int:
+def conclude(run: "Run", shown: str | None = "report.html") -> int:
     """Say where the results are, list the failures last, and return the exit status."""
-    _log.info("Results: %s", run.output / "report.html")
+    if shown is not None:
+        _log.info("Results: %s", run.output / shown)
     sys.stdout.flush()
     for failure in run.failures:
         print(f"histolink: {failure.slide} failed: {failure.error}", file=sys.stderr)
     if not run.failures:
         return 0
-    return 2 if not run.scores and all(isinstance(failure.error, InputError) for failure in run.failures) else 1
+    return 2 if not run.done and all(isinstance(failure.error, InputError) for failure in run.failures) else 1

@@ -151,7 +151,7 @@ class Crops(NamedTuple):
 def random_crop(rng: Generator, example: Example) -> Crops:
     restained = example.is_he and rng.random() < _RESTAINED_SHARE
     # Breast tumour nuclei are larger than most in the training sets.
-    zoom = log_uniform(rng, 0.75, 1.9) if restained else log_uniform(rng, 0.8, 1.3)
+    zoom = log_uniform(rng, 0.65, 1.9) if restained else log_uniform(rng, 0.8, 1.3)
     pixels, labels, on_field = _warp(rng, example, zoom)
     density = to_density(pixels)
     density = restain(rng, density, labels) if restained else _vary_stain(rng, density)

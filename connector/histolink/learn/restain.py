@@ -45,6 +45,7 @@ class _Crop:
         # learns to look for the painted edge.
         self.edge = log_uniform(rng, 0.4, 1.5)
         self.fray = wobble(rng, self.side, rng.uniform(3, 7), rng.uniform(0, 1.1))
+        self.is_soft = rng.random(self.ids) < rng.uniform(0, 0.7)
         self.nuclei = self.paint(np.ones(self.ids))
         # Red light is absorbed by haematoxylin and hardly by eosin; green shows all the tissue.
         self.chromatin = density[..., 0] / self._mean_in_nuclei(density[..., 0])
@@ -61,6 +62,11 @@ class _Crop:
         painted = cv2.resize(table.take(self.labels), (self.side,) * 2, interpolation=cv2.INTER_AREA)
         return blur(cv2.remap(painted, self.fray, None, cv2.INTER_LINEAR, None, cv2.BORDER_REPLICATE), self.edge)
 
+    def paint_in_depth(self, values: Array) -> Array:
+        """As `paint`, but some nuclei lie outside the plane of focus, or thin out towards their edge."""
+        soft = blur(self.paint(values * self.is_soft), self.rng.uniform(0.8, 1.8))
+        return np.asarray(self.paint(values * ~self.is_soft) + 1.2 * soft * (0.5 + 0.5 * blur(self.nuclei, 1)))
+
     def patches(self, share: float) -> Array:
         """A soft mask of large blobs."""
         return np.asarray(np.clip(2 * clouds(self.rng, self.side, self.rng.uniform(25, 90)) + 6 * share - 2.5, 0, 1))
@@ -71,11 +77,11 @@ class _Crop:
 
 def _counterstain(crop: _Crop, positive: Array, strength: float) -> Array:
     rng = crop.rng
-    amounts = np.exp(rng.normal(0, rng.uniform(0.1, 0.45), crop.ids))
+    amounts = np.exp(rng.normal(0, rng.uniform(0.1, 0.35), crop.ids))
     amounts[positive] *= rng.uniform(0.1, 1)
     flatness = rng.uniform(0, 0.6)
-    inside = crop.paint(amounts) * (flatness + (1 - flatness) * crop.chromatin ** rng.uniform(0.7, 1.5))
-    outside = (1 - crop.nuclei) * crop.chromatin ** rng.uniform(1, 1.8) * rng.uniform(0.2, 1)
+    inside = crop.paint_in_depth(amounts) * (flatness + (1 - flatness) * crop.chromatin ** rng.uniform(0.7, 1.5))
+    outside = (1 - crop.nuclei) * crop.chromatin ** rng.uniform(1, 1.8) * log_uniform(rng, 0.15, 1)
     return np.asarray(strength * (inside + outside) * crop.grains(rng.uniform(0, 0.15)))
 
 
@@ -85,7 +91,7 @@ def _nuclear_dab(crop: _Crop, positive: Array) -> Array:
     amounts *= positive
     speckled = rng.random(crop.ids) < rng.uniform(0, 0.7)
     texture = (0.25 + 0.75 * crop.chromatin) ** rng.uniform(0.3, 1.3)
-    even = crop.paint(amounts * ~speckled) * crop.grains(rng.uniform(0, 0.2))
+    even = crop.paint_in_depth(amounts * ~speckled) * crop.grains(rng.uniform(0, 0.2))
     dab = texture * (even + 0.6 * crop.paint(amounts * speckled) * crop.grains(rng.uniform(0.3, 0.9)))
     dab *= crop.grains(rng.uniform(0, 0.5), coarsest=14)
     return np.asarray(dab + rng.uniform(0, 0.3) * blur(dab, rng.uniform(1, 4)) * crop.grains(0.6, coarsest=10))
@@ -121,7 +127,7 @@ def _hue(rng: Generator, first: tuple[float, ...], second: tuple[float, ...]) ->
 def restain(rng: Generator, density: Array, labels: Array) -> Array:
     """The optical density of an invented IHC crop, from that of a square H&E crop and its labels."""
     crop = _Crop(rng, density, labels)
-    strength = log_uniform(rng, 0.06, 0.85)
+    strength = log_uniform(rng, 0.07, 0.85)
     positive = rng.random(crop.ids) < rng.choice([0, rng.uniform(0, 0.5), rng.uniform(0.3, 1.1)], p=[0.25, 0.35, 0.4])
     haematoxylin = _counterstain(crop, positive, strength)
 

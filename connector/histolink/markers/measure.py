@@ -100,7 +100,7 @@ def _measure_outside(
                 y = min(max(int(centres[index, 1] + dy * reach), 0), height - 1)
                 red, green, blue = table[pixels[y, x, 0], 0], table[pixels[y, x, 1], 1], table[pixels[y, x, 2], 2]
                 if step < 4:
-                    is_brown |= step < 3 and blue - red > _BROWN
+                    is_brown |= step < 3 and blue - red > max(_BROWN, 0.18 * blue)
                     change = abs(red + green + blue - previous) * (step > 0)
                     edge[index, 1] += change * (step == 2)
                     edge[index, 2] += change

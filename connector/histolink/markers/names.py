@@ -15,7 +15,7 @@ _SPELLINGS = {
     "ki67": r"ki[ _-]?67|mib[ _-]?1",
     OUTLINES_ONLY: r"none|h[ _]?&[ _]?e|hes?",
     # Stains that are not scored: a name that has one of them beside "ER" is ambiguous.
-    "other": r"her[ _-]?2|erbb2|cd[ _-]?\d{1,2}|pd[ _-]?l1|p53|p63",
+    "other": r"her[ _-]?2|erbb2|cd[ _-]?\d{1,2}|pd[ _-]?l1|p[156][0236]|ar|ck[ _-]?\d+|gata[ _-]?3|e[ _-]?cad\w*|sma",
 }
 
 
@@ -26,17 +26,26 @@ def parse_marker(text: str) -> str:
     raise InputError(f"unknown marker {text!r}: choose from {', '.join(MARKERS)}")
 
 
-def guess_marker(text: str) -> tuple[str, str]:
-    """The one marker that a slide's name and metadata mention, and a sentence that says how it was chosen."""
-    found = [
+def _stains_named(text: str) -> list[str]:
+    # "PR1234" and a leading "PR-2021" are case numbers, and "1er" is French, but "12ER" is a case and its stain.
+    text = re.sub(r"^(?i:[ep]r)[ _-]\d{4}|(?<=\d)er", " ", text)
+    return [
         marker
         for marker, spelling in _SPELLINGS.items()
-        # "ER2" and "PR1234" are case numbers, but "12ER" is a case and its stain.
         if re.search(rf"(?<![^\W\d_])(?:{spelling})(?![^\W_])", text, re.IGNORECASE)
     ]
-    if len(found) == 1 and found[0] in NUCLEAR:
-        return found[0], f"The marker, {LABELS[found[0]]}, was taken from the slide's name or metadata."
-    reason = (
-        "names no marker" if not found else "names several stains" if found[1:] else "names a stain that is not scored"
-    )
+
+
+def contradicts(text: str, marker: str) -> bool:
+    """Whether a slide's name mentions stains, and the one being scored is not among them."""
+    named = _stains_named(text)
+    return marker != OUTLINES_ONLY and bool(named) and marker not in named
+
+
+def guess_marker(text: str) -> tuple[str, str]:
+    """The one marker that a slide's name and metadata mention, and a sentence that says how it was chosen."""
+    named = _stains_named(text)
+    if len(named) == 1 and named[0] in NUCLEAR:
+        return named[0], f"The marker, {LABELS[named[0]]}, was taken from the slide's name or metadata."
+    reason = ("names no marker", "names a stain that is not scored", "names several stains")[min(len(named), 2)]
     return OUTLINES_ONLY, f"Outlines only: the slide {reason}. Give --marker to score it."

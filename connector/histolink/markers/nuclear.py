@@ -6,7 +6,7 @@ from histolink.arrays import Array
 from histolink.cells import EXCLUDED
 from histolink.markers.measure import Colours
 from histolink.profile import Profile
-from histolink.slides.stains import DENSITY_PER_UNIT, Stains, is_red
+from histolink.slides.stains import DAB_IN_GREY, DENSITY_PER_UNIT, Stains, is_red
 
 # Amounts here are optical densities.
 _DARK_HAEMATOXYLIN, _DARK_LEAK = 0.7, 0.45
@@ -28,8 +28,8 @@ def _opacity(density: Array) -> Array:
 def _dab_less_leak(density: Array, opacity: Array, stains: Stains) -> Array:
     """DAB, less what dark haematoxylin and grey add to it. Pure, moderate stain loses nothing."""
     haematoxylin, eosin, dab = np.moveaxis(density @ stains.unmixing, -1, 0)
-    # Stray light turns dark blue towards grey, and grey unmixes into DAB and negative eosin.
-    leak = _DARK_LEAK * np.maximum(haematoxylin - _DARK_HAEMATOXYLIN, 0) + np.maximum(-eosin, 0)
+    # Stray light turns dark blue towards grey.
+    leak = _DARK_LEAK * np.maximum(haematoxylin - _DARK_HAEMATOXYLIN, 0) + DAB_IN_GREY * np.maximum(-eosin, 0)
     return np.asarray(np.maximum(dab - leak * (1 - opacity), 0))
 
 
@@ -47,21 +47,27 @@ def _less_surroundings(nucleus: Array, around: Array, opacity: Array) -> Array:
     return np.asarray(corrected + (nucleus - corrected) * stands_out * np.interp(nucleus, _DENSE, (0, 1)))
 
 
-def _colour(colours: Colours, stains: Stains) -> Array:
+def _is_under_ink(colours: Colours, stains: Stains) -> Array:
+    """Red or orange, which read as DAB, lie beside the nucleus as densely as on it."""
+    around = np.nan_to_num(colours.around)
+    haematoxylin, _, dab = np.moveaxis(around @ stains.unmixing, -1, 0)
+    is_foreign = is_red(around.reshape(-1, 3)).reshape(dab.shape) | (haematoxylin < -0.28 * dab)
+    own = colours.whole @ stains.unmixing[:, 2]
+    return np.asarray(np.count_nonzero(is_foreign & (dab > np.maximum(0.85 * own, 0.25)[:, None]), axis=1) >= 2)
+
+
+def _colour(colours: Colours, opacity: Array, stains: Stains) -> Array:
     """Indices into `COLOUR_NAMES`."""
     red, green, blue = colours.whole.T
     strength = np.linalg.norm(colours.whole, axis=1)
     # Black absorbs all colours alike, while a mix of the two stains absorbs green most.
-    neutral = np.maximum(green, blue) - red < 0.05 * strength
-    black = (np.linalg.norm(colours.core, axis=1) > 0.9) & neutral & (colours.brown_rim < 0.1)
+    neutral = (np.maximum(green, blue) - red < (0.04 + 0.1 * opacity) * strength) & (blue > 0.8 * red)
+    black = (colours.core.min(axis=1) > 0.6) & neutral & (colours.brown_rim < 0.1)
     green_ink = colours.whole @ stains.unmixing[:, 1] < -0.45 * strength
-    reddish = is_red(colours.whole) & (green - red > 0.12)
-    plainly_red = reddish & (blue < 0.78 * green) & (_opacity(colours.core) < 1)
-    # Red over the surroundings too is ink, which says nothing about the chromogen.
-    around = np.nan_to_num(colours.around).mean(axis=1)
-    red_ink = plainly_red & (around[:, 1] - around[:, 0] > 0.4 * (green - red))
-    kinds = np.select([black | green_ink | red_ink, plainly_red, reddish], [NOT_BROWN, RED, REDDISH], STAIN)
-    return kinds.astype(np.uint8)
+    reddish = is_red(colours.whole) & (green - red > 0.12) & (colours.whole @ stains.unmixing[:, 1] > 0.03 * strength)
+    plainly_red = reddish & (blue < 0.78 * green) & (opacity < 1)
+    foreign = black | green_ink | _is_under_ink(colours, stains)
+    return np.select([foreign, plainly_red, reddish], [NOT_BROWN, RED, REDDISH], STAIN).astype(np.uint8)
 
 
 def measure_dab(colours: Colours, stains: Stains, profile: Profile) -> dict[str, Array]:
@@ -79,7 +85,9 @@ def measure_dab(colours: Colours, stains: Stains, profile: Profile) -> dict[str,
         "haematoxylin": np.maximum(colours.whole @ stains.unmixing[:, 0], 0) / DENSITY_PER_UNIT,
         "sharpness": colours.sharpness,
     }
-    return {name: values.astype(np.float32) for name, values in amounts.items()} | {"colour": _colour(colours, stains)}
+    return {name: values.astype(np.float32) for name, values in amounts.items()} | {
+        "colour": _colour(colours, opacity, stains)
+    }
 
 
 def classify(measurements: dict[str, Array], profile: Profile) -> Array:

@@ -7,9 +7,9 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from histolink.errors import InputError
+from histolink.errors import InputError, SlideError
 from histolink.platforms import geojson
-from histolink.platforms.slides_table import comparable
+from histolink.platforms.slides_table import comparable, spellings
 from histolink.slides.opening import SUFFIXES, dicom_series
 
 _MARKED_BYTES = 1 << 18
@@ -67,7 +67,10 @@ def source_stamp(slide: Path) -> list[tuple[str, int, int]]:
         files = sorted(
             path for path in slide.parent.iterdir() if path.suffix.lower() in (".dcm", ".jpg", slide.suffix.lower())
         )
-    return [(file.name, (status := file.stat()).st_size, status.st_mtime_ns) for file in files]
+    try:
+        return [(file.name, (status := file.stat()).st_size, status.st_mtime_ns) for file in files]
+    except OSError as error:
+        raise SlideError(f"it cannot be read: {error.strerror}") from error
 
 
 def content_mark(slide: Path) -> str:
@@ -96,9 +99,7 @@ def find_region_files(rois: Path, slides: Sequence[Path]) -> dict[Path, Path]:
     files: dict[Path, Path] = {}
     owners: dict[Path, Path] = {}
     for slide in slides:
-        names = [slide.name, slide.stem, slide.stem.removesuffix(".ome")]
-        names = ["/".join([*slide.parts[start:-1], name]) for start in range(1, len(slide.parts)) for name in names]
-        matches = next((by_name[name] for name in map(comparable, names) if name in by_name), [])
+        matches = next((by_name[name] for name in spellings(slide) if name in by_name), [])
         if len(matches) > 1:
             raise InputError(f"both {matches[0]} and {matches[1]} could be the regions of {slide.name}")
         if matches:

@@ -4,7 +4,7 @@ import logging
 import unicodedata
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cache
 from pathlib import Path
 
@@ -28,25 +28,26 @@ _log = logging.getLogger(__name__)
 class Entry:
     patient: str = ""
     marker: str | None = None
-    profiles: dict[str, Profile] | None = None
+    profiles: dict[str, Profile] = field(default_factory=dict)
 
 
 def comparable(name: str) -> str:
     """A name without the differences that file systems and typists make."""
-    return unicodedata.normalize("NFC", name).replace("\\", "/").casefold()
+    return unicodedata.normalize("NFKC", name).replace("\\", "/").casefold()
 
 
-def _spellings(slide: Path) -> set[str]:
-    """Every ending of a slide's path, with and without its extension."""
+def spellings(slide: Path) -> list[str]:
+    """Every ending of a slide's path, with and without its extension, longest first."""
+    names = {slide.name, slide.stem, slide.stem.removesuffix(".ome")}
     tails = (slide.parts[start:] for start in range(len(slide.parts)))
-    return {comparable(str(name)) for tail in tails for name in (Path(*tail), Path(*tail[:-1], slide.stem))}
+    return sorted({comparable(str(Path(*tail[:-1], name))) for tail in tails for name in names}, key=len, reverse=True)
 
 
 def read_slides_table(path: Path, slides: Sequence[Path]) -> dict[Path, Entry]:
     """Rows that match no slide, and slides that have no row, are logged."""
     by_spelling = defaultdict(list)
     for slide in slides:
-        for spelling in _spellings(slide):
+        for spelling in spellings(slide):
             by_spelling[spelling].append(slide)
 
     @cache
@@ -71,7 +72,7 @@ def read_slides_table(path: Path, slides: Sequence[Path]) -> dict[Path, Entry]:
             entry = Entry(
                 cells.get("patient", ""),
                 parse_marker(cells["marker"]) if "marker" in cells else None,
-                profiles_of(cells["profile"]) if "profile" in cells else None,
+                profiles_of(cells["profile"]) if "profile" in cells else {},
             )
             if entries.setdefault(matches[0], entry) != entry:
                 raise InputError(f"{cells['slide']!r} is listed earlier with other values")

@@ -71,13 +71,14 @@ class Figures:
         columns, rows = (np.clip(self._fractions(cells.centres), 0, 1 - 1e-9) * self._heat.shape[1::-1]).astype(int).T
         np.add.at(self._heat, (rows, columns, _is_positive(cells).astype(int)), 1)
         if self._is_scored:
-            bins = np.minimum(cells.measurements["dab"] / self._histogram_end * HISTOGRAM_BINS, HISTOGRAM_BINS - 1)
+            dab = cells.measurements["dab"]
+            bins = np.minimum(dab[dab >= 0] / self._histogram_end * HISTOGRAM_BINS, HISTOGRAM_BINS - 1)
             self._histogram += np.bincount(bins.astype(int), minlength=HISTOGRAM_BINS)
 
         view = self._analysis.view
         points = cells.centres / view.scale
         boxes = batch.core.within(view.extent).split(_FIELD)
-        box = max(boxes, key=lambda box: np.count_nonzero(box.holds(points)))
+        box = max(boxes, key=lambda box: np.count_nonzero(box.holds(points)), default=view.extent)
         if (shown := box.grown(_FIELD // 16).holds(points)).any():
             self._fields.append(_Field(box, cells[shown]))
         self._fields = sorted(self._fields, key=lambda field: -len(field.cells))[:_CANDIDATE_FIELDS]
@@ -103,7 +104,7 @@ class Figures:
         pictures = {"thumbnail": plain}
         if self._is_scored:
             pictures["heat_map"] = self._with_heat(plain)
-        shapes = [zone.shape for zone in self._analysis.zoning.zones if zone.shape is not None]
+        shapes = [zone.region.shape for zone in self._analysis.zoning.zones]
         rings = shapely.get_rings(shapely.get_parts(shapes)) if shapes else []
         for picture in pictures.values():
             _draw(picture, [self._fractions(np.array(ring.coords)) * self._size for ring in rings], (20, 20, 20), 1)

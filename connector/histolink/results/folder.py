@@ -9,10 +9,10 @@ import json
 import os
 import shutil
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any, Self, TypeAlias
+from typing import Any, NamedTuple, Self, TypeAlias
 
 from filelock import FileLock, Timeout
 
@@ -21,9 +21,23 @@ from histolink.results.files import FORMAT_VERSION, UNFINISHED, file_digest, flu
 
 Record: TypeAlias = dict[str, Any]
 
-RUN, SLIDE, REPORT, SCORES = "run.json", "slide.json", "report.html", "scores.csv"
+RUN, SLIDE, REPORT, SCORES, FIGURES = "run.json", "slide.json", "report.html", "scores.csv", "figures.json"
 _SUMMARIES = (REPORT, SCORES)
-_SLIDE_FILES = ("cells.parquet", "excluded.parquet", "cells.geojson", "cells.geojson.gz", "figures.json", REPORT)
+_SLIDE_FILES = ("cells.parquet", "excluded.parquet", "cells.geojson", "cells.geojson.gz", FIGURES, REPORT)
+
+
+WITHIN = "::"
+"""Separates a file from an entry in it, in the place of a source."""
+
+
+class Source(NamedTuple):
+    """What a slide's folder is the result of."""
+
+    name: str
+    """A file name."""
+    place: str
+    mark: str
+    """Recognises it at another place."""
 
 
 class NotOursError(InputError):
@@ -85,47 +99,54 @@ class ResultFolder:
         self._lock.release()
 
     def records(self) -> dict[str, Record]:
-        """What the folder holds for each slide key, finished or not. Other people's folders are passed over."""
+        """What the folder holds for each slide key, finished or not. People's own folders and copies are passed over."""
         records = {}
         for path in sorted(self.path.glob(f"[!.]*/{SLIDE}")):
             with suppress(NotOursError):
-                records[path.parent.name] = _read_record(path)
+                if (record := _read_record(path))["key"] == path.parent.name:
+                    records[record["key"]] = record
         return records
 
-    def assign_keys(self, slides: Mapping[Path, str]) -> dict[Path, str]:
-        """From each slide's path and content mark.
-
-        A slide keeps the key that it has here, even after moving. A new one takes its file name, unless
-        another has that too.
-        """
+    def assign_keys(self, sources: Sequence[Source]) -> dict[Source, str]:
+        """A slide keeps the key that it has here, even after moving. A new one takes its name, unless that is taken."""
         records = self.records()
-        by_source = {record["source"]: key for key, record in records.items()}
-        keys = {slide: by_source[str(slide)] for slide in slides if str(slide) in by_source}
+        by_place = {record["source"]: key for key, record in records.items()}
+        keys = {source: by_place[source.place] for source in sources if source.place in by_place}
         claimed = set(keys.values())
-        unclaimed = {record["content_mark"]: key for key, record in records.items() if key not in claimed}
-        for slide, mark in slides.items():
-            if slide not in keys and mark in unclaimed:
-                keys[slide] = unclaimed.pop(mark)
-        names = Counter(slide.name.casefold() for slide in slides if slide not in keys)
+        unclaimed = {
+            record["content_mark"]: key
+            for key, record in records.items()
+            if key not in claimed and not os.path.exists(record["source"].split(WITHIN)[0])
+        }
+        for source in sources:
+            if source not in keys and source.mark in unclaimed:
+                keys[source] = unclaimed.pop(source.mark)
+        names = Counter(source.name.casefold() for source in sources if source not in keys)
         names.update(name.casefold() for name in (*records, RUN, *_SUMMARIES))
-        for slide in slides:
-            suffix = hashlib.sha256(os.fsencode(slide)).hexdigest()[:8]
-            is_free = names[slide.name.casefold()] == 1 and not slide.name.startswith(".")
-            keys.setdefault(slide, slide.name if is_free else f"{slide.name.lstrip('.')}~{suffix}")
+        for source in sources:
+            suffix = hashlib.sha256(os.fsencode(source.place)).hexdigest()[:8]
+            is_free = names[source.name.casefold()] == 1 and not source.name.startswith(".")
+            keys.setdefault(source, source.name if is_free else f"{source.name.lstrip('.')}~{suffix}")
+        for key in keys.values():
+            if (self.path / key).is_file():
+                raise NotOursError(self.path / key)
         return keys
 
     def check_slide_is_ours(self, key: str) -> None:
         folder = self.path / key
         if os.path.lexists(folder) and not folder.is_dir():
             raise NotOursError(folder)
-        _check_ours(folder, _SLIDE_FILES, _read_record(folder / SLIDE))
+        record = _read_record(folder / SLIDE)
+        if record.get("key", key) != key:
+            raise NotOursError(folder)
+        _check_ours(folder, _SLIDE_FILES, record)
 
     def current(self, key: str, fingerprint: str) -> Record | None:
         """The slide's record, if its finished files came from these very inputs."""
         folder = self.path / key
         record = _read_record(folder / SLIDE) if folder.is_dir() else {}
-        is_current = record.get("finished") and record["fingerprint"] == fingerprint
-        return record if is_current and all((folder / name).is_file() for name in record["files"]) else None
+        is_current = record.get("finished") and record["key"] == key and record["fingerprint"] == fingerprint
+        return record if is_current and _present(folder, list(record["files"])) == record["files"] else None
 
     def begin(self, description: Record) -> Record:
         """Mark the folder as unfinished, and return the last run's record."""
@@ -170,7 +191,7 @@ class ResultFolder:
         # Files go one by one, since the folder may also hold the user's. Old and new are never there together.
         self.check_slide_is_ours(key)
         old = _present(folder, _SLIDE_FILES)
-        owner = {name: record[name] for name in ("source", "content_mark")}
+        owner = {name: record[name] for name in ("key", "source", "content_mark")}
         write_json(folder / SLIDE, {"finished": False, "files": files, "replacing": old} | owner)
         for name in old:
             (folder / name).unlink()

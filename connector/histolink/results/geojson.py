@@ -37,7 +37,9 @@ def _features(cells: Cells, origin: tuple[int, int]) -> bytes:
     templates = [_template(kind, [_MEASUREMENTS[name] for name in names]) for kind in range(UNCLASSIFIED + 1)]
     rings = _as_text((cells.rings - origin).round(2), 2)
     gaps = zip(rings, *(_as_text(cells.measurements[name].astype(float).round(5), 0) for name in names), strict=True)
-    return b",\n".join([templates[kind] % values for kind, values in zip(cells.classes.tolist(), gaps, strict=True)])
+    text = b",\n".join([templates[kind] % values for kind, values in zip(cells.classes.tolist(), gaps, strict=True)])
+    # A nucleus that a person drew has no reading, and QuPath 0.4 rejects a file with a null in it.
+    return text.replace(b',"DAB":null', b"")
 
 
 class CellFeatures:

@@ -9,11 +9,12 @@ import pyarrow as pa
 from pyarrow import parquet
 
 from histolink.arrays import Array
-from histolink.cells import CLASS_NAMES, Cells
+from histolink.cells import CLASS_NAMES, ORIGINS, Cells
 from histolink.markers.nuclear import COLOUR_NAMES
 from histolink.results.files import FORMAT_VERSION
 
 _ROW_GROUP = 32_768
+_NAMES = {"colour": COLOUR_NAMES, "origin": ORIGINS}
 _METADATA = {
     "geo": json.dumps(
         {
@@ -27,9 +28,14 @@ _METADATA = {
 }
 
 
+def _record(points: int) -> np.dtype[np.void]:
+    """A polygon of one ring, in well-known binary."""
+    return np.dtype([("little_endian", "u1"), ("header", "<u4", 3), ("ring", "<f8", (points, 2))])
+
+
 def _well_known_binary(rings: Array) -> pa.Array:
     count, points = rings.shape[:2]
-    records = np.empty(count, [("little_endian", "u1"), ("header", "<u4", 3), ("ring", "<f8", (points, 2))])
+    records = np.empty(count, _record(points))
     records["little_endian"], records["header"], records["ring"] = 1, (3, 1, points), rings
     offsets = np.arange(count + 1, dtype=np.int32) * records.itemsize
     return pa.Array.from_buffers(
@@ -59,11 +65,9 @@ class CellTable:
             "geometry": _well_known_binary(cells.rings),
             "class": _named(CLASS_NAMES, cells.classes),
             "dab": pa.nulls(len(cells), pa.float32()),
-            **cells.measurements,
-            "origin": _named(["machine"], np.zeros(len(cells), int)),
         }
-        if "colour" in columns:
-            columns["colour"] = _named(COLOUR_NAMES, cells.measurements["colour"])
+        for name, values in sorted(cells.measurements.items()):
+            columns[name] = _named(_NAMES[name], values) if name in _NAMES else values
         self._waiting.append(pa.table(columns, metadata=_METADATA))
         self.count += len(cells)
         self._waiting_rows += len(cells)
@@ -86,3 +90,26 @@ class CellTable:
         """Rows not yet flushed are dropped."""
         if self._writer is not None:
             self._writer.close()
+
+
+def read_cells(path: Path) -> Cells:
+    """A whole table that `CellTable` wrote."""
+    from pyarrow import compute
+
+    table = parquet.read_table(path)
+
+    def indices(name: str, names: Sequence[str]) -> Array:
+        return np.asarray(compute.index_in(table[name], pa.array(names)).to_numpy(), np.uint8)
+
+    has_stains = "colour" in table.column_names
+    cells = Cells.none(has_stains=has_stains)
+    if not len(table):
+        return cells
+    size = len(table["geometry"][0].as_py())
+    shapes = table["geometry"].cast(pa.binary(size)).combine_chunks()
+    records = np.frombuffer(shapes.buffers()[1], _record((size - 13) // 16), len(table))
+    measurements = {
+        name: indices(name, _NAMES[name]) if name in _NAMES else table[name].to_numpy() for name in cells.measurements
+    }
+    centres = np.column_stack([table["x"], table["y"]])
+    return Cells(records["ring"][:, :-1], centres, indices("class", CLASS_NAMES), measurements)

@@ -1,37 +1,88 @@
-"""Runs one slide's analysis into the files of its folder."""
+"""Counts a slide's nuclei and writes the files of its folder."""
 
-from collections.abc import Callable
+import json
+import time
 from contextlib import closing
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from histolink.cells import EXCLUDED
-from histolink.pipeline import Analysis, Batch
+from histolink.cells import EXCLUDED, Cells
+from histolink.markers.names import OUTLINES_ONLY
+from histolink.pipeline import Analysis, Batch, Tiles
 from histolink.results.figures import Figures
+from histolink.results.folder import FIGURES, REPORT, Record, ResultFolder, Source
 from histolink.results.geojson import CellFeatures
 from histolink.results.parquet import CellTable
+from histolink.results.report import render_report
 
 
-def write_cells(analysis: Analysis, folder: Path, on_tile: Callable[[Batch], object]) -> dict[str, Any]:
-    """Write the nuclei, and return the figures for the report."""
-    names = [zone.name for zone in analysis.zoning.zones]
+def _write_cells(analysis: Analysis, tiles: Tiles, folder: Path) -> dict[str, Any]:
+    """Returns the figures for the report."""
+    names = [zone.region.name for zone in analysis.zoning.zones]
     figures = Figures(analysis)
     with (
         closing(CellTable(folder / "cells.parquet", names)) as table,
         closing(CellTable(folder / "excluded.parquet", names)) as excluded,
         closing(CellFeatures(folder / "cells.geojson", analysis.slide.bounds[:2])) as features,
-        closing(analysis.batches()) as batches,
+        closing(tiles),
     ):
-        for batch in batches:
-            counted = batch.cells.classes != EXCLUDED
-            kept = Batch(batch.core, batch.cells[counted], batch.zones[counted])
+        # Even a slide with no nuclei has a table with all the columns.
+        empty = Cells.none(has_stains=analysis.settings.marker != OUTLINES_ONLY)
+        table.add(empty, empty.classes)
+        for tile in tiles:
+            core, cells, zones = analysis.count(*tile)
+            counted = cells.classes != EXCLUDED
+            kept = Batch(core, cells[counted], zones[counted])
             table.add(kept.cells, kept.zones)
             features.add(kept.cells)
             figures.add(kept)
             if not counted.all():
-                excluded.add(batch.cells[~counted], batch.zones[~counted])
-            on_tile(batch)
+                excluded.add(cells[~counted], zones[~counted])
         table.flush()
         excluded.flush()
         features.finish()
     return figures.render()
+
+
+def _describe(analysis: Analysis) -> Record:
+    slide = analysis.slide
+    return {
+        "settings": asdict(analysis.settings),
+        "model_sha256": analysis.engine.digest,
+        "mpp": analysis.mpp,
+        "analysed_mpp": analysis.view.mpp.tolist(),
+        "bounds": slide.bounds._asdict(),
+        "levels": [(level.width, level.height, level.downsample[0]) for level in slide.levels if level.is_stored],
+        "is_rgb8": slide.is_rgb8,
+        "series": slide.series,
+        "stains": asdict(analysis.stains),
+        "regions": [
+            {
+                "name": zone.region.name,
+                "class": zone.region.class_name,
+                "tumour": zone.is_tumour,
+                "wkt": zone.region.shape.wkt,
+            }
+            for zone in analysis.zoning.zones
+        ],
+    }
+
+
+class SlideDraft:
+    """A slide's result, written but not yet in place. Add to its `record`, then `commit` it."""
+
+    def __init__(self, folder: Path, source: Source, key: str, patient: str, analysis: Analysis, tiles: Tiles) -> None:
+        self._folder = folder
+        self._figures = _write_cells(analysis, tiles, folder)
+        rows = [row | {"slide": key, "patient": row["patient"] or patient} for row in analysis.rows()]
+        identity = {"key": key, "source": source.place, "content_mark": source.mark}
+        self.record: Record = identity | _describe(analysis) | {"notes": [], "rows": rows}
+
+    def commit(self, results: ResultFolder, fingerprint: str, started: float) -> Record:
+        key = self.record["key"]
+        (self._folder / FIGURES).write_text(json.dumps(self._figures), encoding="utf-8")
+        (self._folder / REPORT).write_bytes(render_report([self.record], {key: self._figures}))
+        self.record |= {"fingerprint": fingerprint, "seconds": round(time.perf_counter() - started, 3)}
+        results.commit(key, self.record)
+        return self.record

@@ -8,8 +8,9 @@ from histolink.arrays import Array, Pixels
 BALANCED_WHITE = 240
 """Where glass lands after balancing, which leaves room for noise above it."""
 
-_DARKEST_GLASS = 135
-_STRONGEST_TINT = 0.82
+_DARKEST_GLASS, _DARKEST_NEUTRAL_GLASS = 135, 100
+# The weakest channel against the strongest. Lamps run from warm to blue; pink is more likely eosin.
+_STRONGEST_TINT, _STRONGEST_PINK = 0.76, 0.82
 
 
 def estimate_white(colours: Array) -> Array:
@@ -21,7 +22,9 @@ def estimate_white(colours: Array) -> Array:
     colours = colours.astype(np.float32)
     brightness = colours.sum(axis=1)
     white = np.median(colours[brightness >= 0.97 * np.quantile(brightness, 0.99)], axis=0)
-    if white.max() < _DARKEST_GLASS or white.min() < _STRONGEST_TINT * white.max():
+    tint = white.min() / max(white.max(), 1)
+    too_dark = white.max() < (_DARKEST_NEUTRAL_GLASS if tint > 0.92 else _DARKEST_GLASS)
+    if too_dark or tint < (_STRONGEST_PINK if white.argmin() == 1 else _STRONGEST_TINT):
         return np.full(3, max(float(white.max()), BALANCED_WHITE))
     return np.asarray(white, np.float64)
 

@@ -42,10 +42,12 @@ def _open_aperio(path: Path) -> Slide:
     return replace(open_tiff(path), mpp=mpp, title=title, flags=()) if is_jpeg else open_scan(path)
 
 
-def _open(path: Path) -> Slide:
+def _open(path: Path, series: int | None) -> Slide:
     with path.open("rb") as file:
         start = file.read(4)
     vendor = openslide.OpenSlide.detect_format(path)
+    if series and not (vendor in (None, "generic-tiff") and start[:2] in (b"II", b"MM")):
+        raise SlideError(f"series {series} can be read only from a TIFF or OME-TIFF file")
     if vendor == "aperio":
         return _open_aperio(path)
     if vendor not in (None, "generic-tiff"):
@@ -54,15 +56,16 @@ def _open(path: Path) -> Slide:
     if path.suffix.lower() == ".mrxs":
         raise SlideError(f"{path.stem}/Slidedat.ini is missing: copy the whole folder with the slide")
     if start[:2] in (b"II", b"MM"):
-        return open_tiff(path)
+        return open_tiff(path, series)
     if start == b"\x89PNG" or start[:2] == b"\xff\xd8":
         return open_picture(path, is_png=start == b"\x89PNG")
     raise SlideError("it is not a slide that OpenSlide opens, nor a TIFF, PNG or JPEG" if start else "it is empty")
 
 
-def open_slide(path: Path) -> Slide:
+def open_slide(path: Path, series: int | None = None) -> Slide:
+    """`series` numbers the images in a TIFF from 0; by default the largest is opened."""
     with _reading():
-        slide = _open(path)
+        slide = _open(path, series)
     return replace(slide, levels=[replace(level, read=_guarded(level.read)) for level in slide.levels])
 
 

@@ -58,23 +58,32 @@ def _broad(mask: Array, side: int) -> Array:
     return np.asarray(cv2.morphologyEx(mask.view(np.uint8), cv2.MORPH_OPEN, np.ones((side | 1,) * 2, np.uint8)) > 0)
 
 
-def _check_brightfield(darkest: Array, brightest: Array, scanned: Array, side: int) -> None:
-    area = int(np.count_nonzero(scanned)) or 1
+def _check_brightfield(darkest: Array, brightest: Array, scanned: Array, is_fill: Array, side: int) -> None:
+    picture = scanned & ~is_fill
+    area = int(np.count_nonzero(picture)) or 1
 
     def share(mask: Array) -> float:
-        return float(np.count_nonzero(mask & scanned) / area)
+        return float(np.count_nonzero(mask & picture) / area)
 
-    has_light_ground = share(_broad(darkest > 120, side)) > 0.01
-    if not has_light_ground and (share(brightest < 50) > 0.5 or share(darkest < 40) > 0.9):
+    if share(_broad(darkest > 120, side)) > 0.01:
+        return
+    specks_on_black = is_fill.any() and share(_broad(picture & (brightest > 50), side)) < 0.5
+    if specks_on_black or share(brightest < 50) > 0.5 or share(darkest < 40) > 0.9:
         raise UnsuitableSlideError("its background is dark, as in fluorescence; only brightfield is analysed")
 
 
 def _glass_colour(pixels: Pixels, darkest: Array, scanned: Array, side: int) -> Array:
-    # Converters fill unscanned areas with pure white. Where there is real glass besides, that is the lamp.
-    filler = _broad(darkest >= 254, side)
-    glass = scanned & ~filler & _broad((darkest > 170) & (roughness(darkest) <= 4), side)
-    if np.count_nonzero(glass) > 0.1 * np.count_nonzero(scanned & ~filler):
+    # Converters fill unscanned areas with flat white, and cameras stamp scale bars in it. Neither is the lamp.
+    texture = roughness(darkest)
+    fill = (
+        cv2.dilate(_broad((darkest >= 248) & (texture <= 1), side // 3).view(np.uint8), np.ones((5, 5), np.uint8)) > 0
+    )
+    rest = scanned & ~fill
+    glass = rest & _broad((darkest > 170) & (texture <= 4), side)
+    if np.count_nonzero(glass) > 0.1 * np.count_nonzero(rest):
         scanned = glass
+    elif np.count_nonzero(rest) > 0.9 * np.count_nonzero(scanned):
+        scanned = rest
     step = math.ceil(math.sqrt(np.count_nonzero(scanned) / _WHITE_SAMPLE)) or 1
     colours = pixels[::step, ::step][scanned[::step, ::step]]
     return estimate_white(colours) if len(colours) else np.full(3, float(BALANCED_WHITE))
@@ -99,7 +108,9 @@ def read_overview(slide: Slide, slide_mpp: tuple[float, float], workers: int) ->
         pass
     darkest, brightest = channel_range(pixels)
     side = max(round(40 / view.mpp[0]), 3)
-    _check_brightfield(darkest, brightest, scanned, side)
-    # Other converters fill with black.
-    scanned &= cv2.dilate(_broad(brightest <= 1, side).view(np.uint8), np.ones((3, 3), np.uint8)) == 0
+    # Black fill, and the frame around a camera's field of view, are not part of the slide.
+    black = _broad((brightest <= 25) & (roughness(brightest) <= 3), side // 2)
+    is_fill = cv2.dilate(black.view(np.uint8), np.ones((5, 5), np.uint8)) > 0
+    _check_brightfield(darkest, brightest, scanned, is_fill, side)
+    scanned &= ~is_fill
     return Overview(view, pixels, scanned, _glass_colour(pixels, darkest, scanned, side))

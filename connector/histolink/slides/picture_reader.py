@@ -23,4 +23,4 @@ def open_picture(path: Path, *, is_png: bool) -> Slide:
     whole = Box(0, 0, *header.size)
     level = Level(whole.width, whole.height, (1, 1), lambda box: pixels[box.slices_in(whole)])
     mpp = (_UM_PER_INCH / float(dpi[0]), _UM_PER_INCH / float(dpi[1])) if min(dpi) > 0 else None
-    return Slide([level], whole, mpp, is_plain=True)
+    return Slide([level], whole, mpp, is_plain=True, is_rgb8=samples.dtype == np.uint8 and header.mode == "RGB")

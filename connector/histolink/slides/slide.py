@@ -60,6 +60,8 @@ class Box(NamedTuple):
 
     def split(self, side: int) -> list["Box"]:
         """The parts of this box in each square of a grid that starts at (0, 0), row by row."""
+        if self.is_empty:
+            return []
         return [
             Box(left, top, left + side, top + side).within(self)
             for top in range(self.top // side * side, self.bottom, side)
@@ -78,6 +80,8 @@ class Level:
     height: int
     downsample: tuple[float, float]
     read: Callable[[Box], Array]
+    is_stored: bool = True
+    """False for one that is decoded at reduced size from a finer level."""
 
 
 @dataclass(frozen=True)
@@ -90,8 +94,12 @@ class Slide:
     """The width and height of a level-0 pixel in µm, as the file states them."""
     is_plain: bool = False
     """An ordinary picture, as opposed to a scanner's file or a pyramid."""
+    is_rgb8: bool = True
+    """Stored as three 8-bit samples a pixel."""
     title: str = ""
     """What the metadata calls the slide or its stain."""
+    series: int = 0
+    """Which of the file's images this is."""
     flags: tuple[str, ...] = ()
     close: Callable[[], None] = lambda: None
 

@@ -18,9 +18,13 @@ DAB: Vector = (0.27, 0.57, 0.78)
 DENSITY_PER_UNIT = 6.0
 """scikit-image's `rgb2hed` divides optical density by 6. Thresholds and stored amounts are in its units."""
 
+DAB_IN_GREY = 2.5
+"""Grey unmixes into this much DAB for each unit of eosin that it lacks."""
+
 # Darker values are noise and black level, and their ratios say nothing of hue.
 _DARKEST_READABLE = 12
 _MOST_LEAK, _HOPELESS_LEAK = 0.2, 0.3
+_MOST_HUE, _MOST_GREY = 0.3, 0.15
 
 
 @dataclass(frozen=True)
@@ -54,43 +58,49 @@ def _stained_densities(patch: Pixels, white: Vector) -> Array:
     return np.asarray(density[(strength > 0.08) & (strength < 1.6)])
 
 
-def _is_pink(density: Array) -> bool:
-    """Eosin alone could be a violet haematoxylin, and red alone a reddish DAB, which has true brown beside it."""
+def _bluest_hue(patch: Pixels, white: Vector) -> tuple[float, float, float] | None:
+    """The eosin and DAB for each unit of haematoxylin in a patch's bluest pixels, and the least DAB in any."""
+    amounts = _stained_densities(patch, white) @ Stains(white).unmixing
+    amounts = amounts[amounts[:, 0] > 0.15]
+    if len(amounts) < 20:
+        return None
+    _, eosin, dab = (amounts / amounts[:, :1]).T
+    lowest, low = np.quantile(dab, [0.05, 0.1])
+    bluest = dab < lowest + 0.15
+    return float(np.median(eosin[bluest])), float(np.median(dab[bluest])), float(low)
+
+
+def estimate_haematoxylin(patches: Sequence[Pixels], white: Vector) -> Vector:
+    """The slide's own haematoxylin: the standard one, turned as far towards violet, cyan or grey as its bluest pixels.
+
+    Where even those hold more DAB than that explains, every nucleus has some, and taking it for the
+    counterstain would erase it.
+    """
+    hues = [hue for patch in patches if (hue := _bluest_hue(patch, white))]
+    if not hues:
+        return HAEMATOXYLIN
+    eosin, typical, least = np.median([hue for hue in hues if hue[2] < _HOPELESS_LEAK] or hues, axis=0)
+    # Cyan lacks eosin and DAB, and so hides weak DAB. Grey lacks eosin but adds DAB.
+    cyan = np.clip(typical, -_MOST_HUE, 0)
+    eosin = np.clip(eosin, 1.4 * cyan - _MOST_GREY, _MOST_HUE)
+    grey = min(np.interp(least, [0, _MOST_LEAK, _HOPELESS_LEAK], [0, _MOST_LEAK, 0]), DAB_IN_GREY * max(-eosin, 0))
+    red, green, blue = (np.array([1, eosin, cyan or grey]) @ [HAEMATOXYLIN, EOSIN, DAB]).tolist()
+    return red, green, blue
+
+
+def _is_pink(density: Array, stains: Stains) -> bool:
+    """Whether there is eosin beyond the counterstain's own violet. A reddish DAB has true brown beside it."""
     red, green, blue = density.T
-    eosin = density @ Stains((255, 255, 255)).unmixing[:, 1] > 0.08 * np.linalg.norm(density, axis=1)
+    eosin = density @ stains.unmixing[:, 1] > 0.08 * np.linalg.norm(density, axis=1)
     brown = (blue > 1.06 * green) & (blue - red > 0.25)
     return bool(eosin.mean() > 0.22 and is_red(density).mean() > max(0.04, brown.mean()))
 
 
-def wrong_stain(patches: Sequence[Pixels], white: Vector) -> str | None:
-    """Why these samples of a slide cannot be scored as DAB, if they cannot.
-
-    Each patch has one vote, so that a stroke of red pen does not speak for the slide.
-    """
+def wrong_stain(patches: Sequence[Pixels], stains: Stains) -> str | None:
+    """Why these samples of a slide cannot be scored as DAB, if they cannot. Each patch has one vote."""
     if patches and all(np.ptp(patch, axis=2).max() <= 2 for patch in patches):
         return "it has no colour, so DAB cannot be told from haematoxylin"
-    densities = [density for patch in patches if len(density := _stained_densities(patch, white)) > 100]
-    pink = sum(map(_is_pink, densities))
-    return "it is stained pink or red (H&E or a red chromogen), not with DAB" if pink > 0.4 * len(densities) else None
-
-
-def estimate_haematoxylin(patches: Sequence[Pixels], white: Vector) -> Vector:
-    """The slide's own haematoxylin: the standard one, plus what its bluest pixels leak into DAB.
-
-    Only a leak small enough for haematoxylin alone is accepted. Where even the bluest pixels hold more,
-    every nucleus has some DAB, and taking that for the counterstain would erase it.
-    """
-    densities = np.concatenate([np.empty((0, 3)), *(_stained_densities(patch, white) for patch in patches)])
-    amounts = densities @ Stains(white).unmixing
-    amounts = amounts[amounts[:, 0] > 0.15]
-    _, eosin, dab = (amounts / amounts[:, :1]).T
-    blue = dab < _HOPELESS_LEAK
-    if np.count_nonzero(blue) < 50:
-        return HAEMATOXYLIN
-    if (leak := np.quantile(dab[blue], 0.75)) < 0:
-        # A counterstain bluer than the standard hides weak DAB. Its greyer side is used, so as to invent none.
-        vector = HAEMATOXYLIN + leak * np.array(DAB) + min(np.median(eosin[blue]), 0) * np.array(EOSIN)
-    else:
-        leak = np.interp(np.quantile(dab, 0.1), [0, _MOST_LEAK, _HOPELESS_LEAK], [0, _MOST_LEAK, 0])
-        vector = HAEMATOXYLIN + leak * np.array(DAB)
-    return vector[0].item(), vector[1].item(), vector[2].item()
+    densities = [density for patch in patches if len(density := _stained_densities(patch, stains.white)) > 100]
+    if sum(_is_pink(density, stains) for density in densities) > 0.4 * len(densities):
+        return "it is stained pink or red (H&E or a red chromogen), not with DAB"
+    return None

@@ -89,6 +89,8 @@ class TiffPixels:
             return np.asarray(page.colormap.T[samples[..., 0]] >> 8, np.uint8)
         if page.photometric == PHOTOMETRIC.MINISWHITE:
             samples = self._scale - samples
+        if EXTRASAMPLE.UNSPECIFIED in page.extrasamples and samples.shape[2] == 4:
+            samples = np.ascontiguousarray(samples[..., :3])
         return to_display(samples, self._scale, premultiplied=EXTRASAMPLE.ASSOCALPHA in page.extrasamples)
 
     def read(self, box: Box) -> Array:

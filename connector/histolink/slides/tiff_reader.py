@@ -83,8 +83,10 @@ def _stated_mpp(file: TiffFile, main: TiffPageSeries) -> tuple[float, float] | N
     return (sizes[0], sizes[1]) if all(sizes) else None
 
 
-def _build(file: TiffFile) -> Slide:
-    main = max(file.series, key=lambda series: math.prod(_size(series)))
+def _build(file: TiffFile, number: int | None) -> Slide:
+    if number is not None and number >= len(file.series):
+        raise SlideError(f"it has no series {number}")
+    main = max(file.series, key=lambda series: math.prod(_size(series))) if number is None else file.series[number]
     _check_brightfield(main)
     pyramid = _pyramid(file, main)
     scale = 255 if main.dtype == np.uint8 else TiffPixels(_planes(pyramid[-1])).measure_full_scale()
@@ -96,7 +98,7 @@ def _build(file: TiffFile) -> Slide:
         for shrink in (1, 2, 4, 8) if can_shrink else (1,):
             sources.append(TiffPixels(_planes(series), scale, shrink))
             size = -(-width // shrink), -(-height // shrink)
-            levels.append(Level(*size, (across * shrink, down * shrink), sources[-1].read))
+            levels.append(Level(*size, (across * shrink, down * shrink), sources[-1].read, shrink == 1))
 
     def close() -> None:
         for source in sources:
@@ -116,17 +118,19 @@ def _build(file: TiffFile) -> Slide:
         Box(0, 0, *_size(main)),
         _stated_mpp(file, main),
         is_plain=len(pyramid) == 1 and not main.keyframe.is_tiled,
+        is_rgb8=main.dtype == np.uint8 and main.keyframe.samplesperpixel == 3,
         title=main.name if file.is_ome else "",
-        flags=("other_images_in_file",) if others else (),
+        flags=("other_images_in_file",) if others and number is None else (),
+        series=file.series.index(main),
         close=close,
     )
 
 
-def open_tiff(path: Path) -> Slide:
+def open_tiff(path: Path, series: int | None = None) -> Slide:
     file = TiffFile(path)
     try:
         file.filehandle.set_lock(True)
-        return _build(file)
+        return _build(file, series)
     except BaseException:
         file.close()
         raise

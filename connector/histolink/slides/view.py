@@ -78,6 +78,6 @@ class View:
             return np.ascontiguousarray(over(self.sample(box), background))
         pixels = np.empty((box.height, box.width, 3), np.uint8)
         pixels[:] = np.tile(background.round(), (box.width, 1))
-        for part in [] if inside.is_empty else inside.split(self.largest_box):
+        for part in inside.split(self.largest_box):
             pixels[part.slices_in(box)] = over(self.sample(part), background)
         return pixels

@@ -1,0 +1,86 @@
+"""The analysis options that every command shares, checked before any slide is read."""
+
+import os
+import platform
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, TypeAlias, TypedDict, Unpack
+
+import numpy as np
+import onnxruntime
+import openslide
+
+from histolink import __version__
+from histolink.errors import InputError
+from histolink.markers.names import parse_marker
+from histolink.parallel import default_workers
+from histolink.pipeline import Settings
+from histolink.platforms.slides_table import Entry, read_slides_table
+from histolink.profile import load_profiles
+from histolink.segment.loading import load_engine
+from histolink.slides.pixel_size import parse_mpp
+from histolink.slides.tiling import DEFAULT_TILE, check_tile
+
+AnyPath: TypeAlias = str | os.PathLike[str]
+
+
+class AnalysisOptions(TypedDict, total=False):
+    """The keywords for the command line's options of the same names."""
+
+    marker: str | None
+    roi_classes: str | Sequence[str]
+    mpp: str | float | Sequence[float] | None
+    profile: AnyPath
+    slides_table: AnyPath | None
+    engine: str
+    model: AnyPath | None
+    tile_size: int
+    workers: int | None
+    progress: bool
+
+
+def as_classes(names: str | Sequence[str]) -> tuple[str, ...]:
+    return (names,) if isinstance(names, str) else tuple(names)
+
+
+class Options:
+    """`slides` are the paths that the rows of a slides table are matched to."""
+
+    def __init__(self, slides: Sequence[Path], **given: Unpack[AnalysisOptions]) -> None:
+        if unknown := given.keys() - AnalysisOptions.__optional_keys__:
+            raise TypeError(f"unexpected keyword {min(unknown)!r}")
+        self._given = given
+        self.progress = given.get("progress", False)
+        self.workers = default_workers() if (workers := given.get("workers")) is None else workers
+        if self.workers < 1:
+            raise InputError(f"--workers must be 1 or more, not {workers}")
+        self.settings = Settings(
+            mpp=None if (mpp := given.get("mpp")) is None else parse_mpp(mpp),
+            tile=given.get("tile_size", DEFAULT_TILE),
+            roi_classes=as_classes(given.get("roi_classes", ())),
+        )
+        """Lacks the marker and profile, which differ by slide."""
+        check_tile(self.settings.tile)
+        self._marker = None if (marker := given.get("marker")) is None else parse_marker(marker)
+        self._profiles = load_profiles(given.get("profile", "default"))
+        self._entries = {} if (table := given.get("slides_table")) is None else read_slides_table(Path(table), slides)
+        self.engine = load_engine(given.get("engine", "builtin"), given.get("model"))
+
+    def entry(self, slide: Path) -> Entry:
+        """The slide's row of the table, with its gaps filled from the other options."""
+        row = self._entries.get(slide, Entry())
+        return Entry(row.patient, row.marker or self._marker, row.profiles or self._profiles)
+
+    def describe(self, **more: object) -> dict[str, Any]:
+        """For `run.json`."""
+        engine = self.engine
+        settings = {**self._given, **more, "tile_size": self.settings.tile, "workers": self.workers}
+        return {
+            "settings": {
+                name: value if isinstance(value, int | float | None) else str(value) for name, value in settings.items()
+            }
+            | {"roi_classes": self.settings.roi_classes},
+            "model": {"engine": engine.name, "sha256": engine.digest, "mpp": engine.mpp, "device": engine.device},
+            "versions": {"histolink": __version__, "python": platform.python_version()}
+            | {library.__name__: library.__version__ for library in (np, onnxruntime, openslide)},
+        }

@@ -1,0 +1,34 @@
+"""Progress bars."""
+
+import sys
+from collections.abc import Iterable, Sequence
+from typing import Any, TypeVar
+
+from tqdm import tqdm
+
+_Item = TypeVar("_Item")
+
+
+def area_bar(label: str | None, pixels: int, pixel_mm2: float) -> Any:
+    """Advances by pixels and shows mm² and time left. Without a label it shows nothing."""
+    # A log file gets an update now and then, not a flood.
+    interval = 0.2 if sys.stderr.isatty() else 5
+    return tqdm(
+        desc=label,
+        total=pixels or 1,
+        unit_scale=pixel_mm2,
+        bar_format="{desc} {percentage:3.0f}%|{bar}| {n:.1f}/{total:.1f} mm², {remaining} left",
+        disable=label is None,
+        leave=False,
+        smoothing=0.05,
+        mininterval=interval,
+        delay=interval,
+    )
+
+
+def slide_bar(slides: Sequence[_Item], *, shown: bool) -> Iterable[_Item]:
+    """On a terminal only: a log has a line for each slide anyway."""
+    bar: Iterable[_Item] = tqdm(
+        slides, "slides", unit="slide", leave=False, disable=None if shown and slides[1:] else True
+    )
+    return bar

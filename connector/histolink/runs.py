@@ -1,0 +1,122 @@
+"""A run over many slides into one result folder. A slide that fails does so alone."""
+
+import hashlib
+import json
+import logging
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from functools import partial
+from pathlib import Path
+
+from histolink.errors import HistolinkError
+from histolink.markers.names import LABELS
+from histolink.progress import slide_bar
+from histolink.results.folder import FIGURES, Record, ResultFolder, Source
+from histolink.results.report import MOST_SLIDES_IN_DETAIL, percent_text, render_report
+from histolink.results.scores import scores_csv
+from histolink.tally import Row
+
+_log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Failure:
+    slide: str
+    error: HistolinkError
+
+
+@dataclass(frozen=True)
+class Run:
+    """What one call did. Its output folder may also hold slides from earlier calls."""
+
+    output: Path
+    scores: list[Row]
+    """The rows of `scores.csv` for this call's slides, as dictionaries."""
+    failures: list[Failure]
+    done: list[str]
+    """The slides that did not fail."""
+
+    def attempt(self, slide: str, work: Callable[[], str]) -> None:
+        """Do one slide's work, and log the summary that it returns."""
+        try:
+            summary = work()
+        except HistolinkError as error:
+            # The traceback would keep the slide's pixels alive.
+            error.__cause__ = error.__context__ = None
+            self.failures.append(Failure(slide, error.with_traceback(None)))
+            summary = "failed"
+        else:
+            self.done.append(slide)
+        _log.info("%s: %s", slide, summary)
+
+
+def fingerprint(*inputs: object) -> str:
+    return hashlib.sha256(ascii(inputs).encode()).hexdigest()
+
+
+def _summary(record: Record) -> str:
+    row = record["rows"][-1]
+    parts = [LABELS[row["marker"]], f"{row['cells']:,} nuclei"]
+    if row["percent_positive"] is not None:
+        parts.append(f"{percent_text(row['percent_positive'])}% positive")
+    parts += [f"{name} {row[name.lower()]}" for name in ("Allred", "status") if row[name.lower()] is not None]
+    flags = f" [{', '.join(row['flags'])}]" if row["flags"] else ""
+    outcome = f" ({record['outcome']})" if "outcome" in record else ""
+    return "\n  ".join([", ".join(parts) + flags + outcome, *record["notes"]])
+
+
+def _finish(results: ResultFolder, description: Record, failures: list[Record]) -> None:
+    """Summarise every finished slide in the folder, from this run or an earlier one."""
+    records: dict[str, Record] = {key: record for key, record in results.records().items() if record["finished"]}
+    for failure in failures:
+        for row in records.get(failure["slide"], {}).get("rows", []):
+            row["flags"].append("stale")
+    shown = (results.path / key / FIGURES for key in list(records)[:MOST_SLIDES_IN_DETAIL])
+    figures = {path.parent.name: json.loads(path.read_bytes()) for path in shown if path.is_file()}
+    slides = {
+        key: {name: record[name] for name in ("source", "fingerprint", "seconds")} for key, record in records.items()
+    }
+    results.finish(
+        description | {"slides": slides, "failures": failures},
+        scores_csv(row for record in records.values() for row in record["rows"]),
+        render_report(list(records.values()), figures, failures),
+    )
+
+
+def run_slides(
+    output: Path,
+    sources: Sequence[Source],
+    work: Callable[[Source, str, ResultFolder], Record | str],
+    description: Record,
+    *,
+    progress: bool,
+) -> Run:
+    """`work` takes a source and its key, and returns its record, or the reason why it has none."""
+    started = time.perf_counter()
+    description = {"started": datetime.now(UTC).isoformat(timespec="seconds")} | description
+    run = Run(output, [], [], [])
+
+    def summarised(source: Source) -> str:
+        record = work(source, keys[source], results)
+        if isinstance(record, str):
+            return record
+        run.scores.extend(record["rows"])
+        return _summary(record)
+
+    with ResultFolder(output) as results:
+        keys = results.assign_keys(sources)
+        previous = results.begin(description)
+        for source in slide_bar(sources, shown=progress):
+            run.attempt(keys[source], partial(summarised, source))
+        places = {key: source.place for source, key in keys.items()}
+        # An earlier failure matters only while that slide's older result is still here.
+        untried = results.records().keys() - places
+        failures = [failure for failure in previous.get("failures", []) if failure["slide"] in untried]
+        failures += [
+            {"slide": failed.slide, "source": places[failed.slide], "cause": str(failed.error)}
+            for failed in run.failures
+        ]
+        _finish(results, description | {"seconds": round(time.perf_counter() - started, 3)}, failures)
+    return run
