@@ -44,6 +44,18 @@ def prelabel(tmp_path, capsys):
     return run
 
 
+@pytest.fixture
+def qupath(capsys):
+    """Runs a `qupath` action. The result's folder is the one after `-o`, or a sync's default."""
+
+    def run(action, source, *arguments):
+        status = main(["qupath", action, *map(str, (source, *arguments))])
+        folder = arguments[arguments.index("-o") + 1] if "-o" in arguments else Path(f"{source}-histolink")
+        return Result(folder, status, *capsys.readouterr())
+
+    return run
+
+
 @pytest.fixture(scope="session")
 def mixed():
     """A quarter of a millimetre square, with all four classes."""

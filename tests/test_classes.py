@@ -57,7 +57,7 @@ def test_published_profile_is_the_published_rule(mixed, score):
 
 
 def test_qupaths_deconvolution_is_reproduced_for_its_two_stains():
-    reference = json.loads((Path(__file__).with_name("data") / "qupath_scoring.json").read_text())
+    reference = json.loads((Path(__file__).with_name("data") / "qupath" / "scoring.json").read_text())
     vectors = reference["stains"]
     stains = Stains((255, 255, 255), vectors["Hematoxylin"], vectors["DAB"])
     readable = [case for case in reference["deconvolution"] if min(case["rgb"]) >= 12]

@@ -4,6 +4,7 @@ import contextlib
 import gzip
 import json
 import zipfile
+from pathlib import Path
 
 import openpyxl
 import pytest
@@ -62,8 +63,8 @@ def test_geojson_that_unpacks_past_the_limit_is_refused(tmp_path):
         read_regions(tmp_path / "a.geojson.gz")
 
 
-def test_every_qupath_versions_export_gives_the_same_regions(data):
-    exports = sorted(data.glob("qupath/v*/**/*.geojson"))
+def test_every_qupath_versions_export_gives_the_same_regions():
+    exports = sorted(Path(__file__).with_name("data").glob("qupath/v*/**/*.geojson"))
     areas = {}
     for path in exports:
         with contextlib.suppress(InputError):

@@ -30,7 +30,9 @@ def test_published_allred_table(row):
 
 
 @pytest.mark.parametrize(
-    "case", json.loads((DATA / "qupath_scoring.json").read_text())["scores"][1:], ids=lambda case: str(case["counts"])
+    "case",
+    json.loads((DATA / "qupath" / "scoring.json").read_text())["scores"][1:],
+    ids=lambda case: str(case["counts"]),
 )
 def test_qupath_scores(case):
     profile = Profile(allred_intensity="average", low_positive_floor=case["minPercent"])

@@ -1,6 +1,5 @@
 """`prelabel`: the pipeline over files and folders of slides."""
 
-import os
 import time
 from collections.abc import Iterable
 from dataclasses import replace
@@ -13,7 +12,7 @@ from shapely.affinity import translate
 from histolink import __version__
 from histolink.errors import InputError, UnsuitableSlideError
 from histolink.markers.names import OUTLINES_ONLY, contradicts, guess_marker
-from histolink.options import AnalysisOptions, AnyPath, Options
+from histolink.options import AnalysisOptions, AnyPath, Options, as_paths
 from histolink.pipeline import Analysis, Settings
 from histolink.platforms.folder import content_mark, find_region_files, find_slides, source_stamp
 from histolink.platforms.geojson import read_regions
@@ -61,7 +60,7 @@ def _prelabel_slide(
             notes.append(_NO_TUMOUR)
         draft.record |= {
             "notes": notes,
-            "nuclei_fingerprint": settings.nuclei_fingerprint(source.mark, analysis.mpp, options.engine),
+            "nuclei_fingerprint": settings.nuclei_fingerprint(source.mark, slide, options.engine),
         }
         for row in draft.record["rows"]:
             row["flags"] += ["no_roi_file"] * (not settings.field_is_tumour)
@@ -82,7 +81,7 @@ def prelabel(
     The options are those of `histolink prelabel`. Bad options raise `InputError` before any slide is read.
     A slide that cannot be analysed is listed in `Run.failures`, and the others go on.
     """
-    paths = find_slides([Path(path) for path in ([slides] if isinstance(slides, str | os.PathLike) else slides)])
+    paths = find_slides(as_paths(slides))
     options = Options(paths, **analysis_options)
     if options.settings.roi_classes and rois is None:
         raise InputError("--roi-class chooses among the regions of --rois, which was not given")

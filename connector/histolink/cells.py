@@ -66,10 +66,8 @@ class Cells:
         parts = [part for part in parts if len(part)] or parts[:1]
         if len(parts) == 1:
             return parts[0]
-        return cls(
-            *(np.concatenate([getattr(part, name) for part in parts]) for name in ("outlines", "centres", "classes")),
-            {name: np.concatenate([part.measurements[name] for part in parts]) for name in parts[0].measurements},
-        )
+        columns = [part.to_arrays() for part in parts]
+        return cls.from_arrays({name: np.concatenate([own[name] for own in columns]) for name in columns[0]})
 
     def to_arrays(self) -> dict[str, Array]:
         return {"outlines": self.outlines, "centres": self.centres, "classes": self.classes, **self.measurements}

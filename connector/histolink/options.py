@@ -2,7 +2,7 @@
 
 import os
 import platform
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any, TypeAlias, TypedDict, Unpack
 
@@ -37,6 +37,10 @@ class AnalysisOptions(TypedDict, total=False):
     tile_size: int
     workers: int | None
     progress: bool
+
+
+def as_paths(paths: AnyPath | Iterable[AnyPath]) -> list[Path]:
+    return [Path(path) for path in ([paths] if isinstance(paths, str | os.PathLike) else paths)]
 
 
 def as_classes(names: str | Sequence[str]) -> tuple[str, ...]:

@@ -52,7 +52,7 @@ class Settings:
     all_tumour: bool = False
     field_is_tumour: bool = True
 
-    def nuclei_fingerprint(self, slide_mark: str, mpp: tuple[float, float], engine: Engine) -> str:
+    def nuclei_fingerprint(self, content_mark: str, slide: Slide, engine: Engine) -> str:
         """Equal wherever the same nuclei and classes would be found, on any machine. Scoring rules do not count."""
         rules = Profile()
         reading = replace(
@@ -64,8 +64,10 @@ class Settings:
         )
         inputs = (
             __version__,
-            slide_mark,
-            [round(size, 6) for size in mpp],
+            content_mark,
+            slide.series,
+            tuple(slide.bounds),
+            [round(size, 6) for size in pixel_size(slide.mpp, self.mpp)],
             engine.digest,
             self.marker == OUTLINES_ONLY,
             reading,

@@ -78,7 +78,7 @@ def _checked(key: str, value: Any) -> Any:
     raise ValueError(f"unknown setting {key!r}: the settings are {', '.join(field.name for field in fields(Profile))}")
 
 
-def _with_settings(base: Profile, table: dict[str, Any]) -> Profile:
+def with_settings(base: Profile, table: dict[str, Any]) -> Profile:
     settings = {key.strip().lower(): value for key, value in table.items()}
     if len(settings) < len(table):
         raise ValueError("a setting is given twice, in different letter case")
@@ -99,13 +99,13 @@ def _parse(text: str) -> dict[str, Profile]:
     versions = [shared.pop(key) for key in list(shared) if key.lower() == "format_version"]
     if versions not in ([], [FORMAT_VERSION]):
         raise ValueError(f"format_version is {versions[0]!r}, and this histolink reads the number {FORMAT_VERSION}")
-    base = _with_settings(Profile(), shared)
+    base = with_settings(Profile(), shared)
     own: dict[str, Profile] = {}
     for name, table in document.items():
         if isinstance(table, dict):
             if (marker := parse_marker(name)) in own:
                 raise ValueError(f"[{name}] is given twice")
-            own[marker] = _with_settings(base, table)
+            own[marker] = with_settings(base, table)
     return dict.fromkeys(MARKERS, base) | own
 
 

@@ -13,10 +13,17 @@ from pathlib import Path
 from histolink.errors import HistolinkError
 from histolink.markers.names import LABELS
 from histolink.progress import slide_bar
+from histolink.results.files import csv_bytes
 from histolink.results.folder import FIGURES, Record, ResultFolder, Source
 from histolink.results.report import MOST_SLIDES_IN_DETAIL, percent_text, render_report
-from histolink.results.scores import scores_csv
 from histolink.tally import Row
+
+_COLUMNS = (
+    *("slide", "patient", "region", "marker", "area_mm2", "cells", "negative", "weak", "moderate", "strong"),
+    *("percent_positive", "allred_proportion", "allred_intensity", "allred", "h_score", "status", "flags"),
+    *("percent_low", "percent_high", "allred_call", "hot_spot_percent", "hot_spot_x", "hot_spot_y"),
+    *("excluded", "region_class"),
+)
 
 _log = logging.getLogger(__name__)
 
@@ -80,7 +87,7 @@ def _finish(results: ResultFolder, description: Record, failures: list[Record]) 
     }
     results.finish(
         description | {"slides": slides, "failures": failures},
-        scores_csv(row for record in records.values() for row in record["rows"]),
+        csv_bytes(_COLUMNS, (row for record in records.values() for row in record["rows"])),
         render_report(list(records.values()), figures, failures),
     )
 

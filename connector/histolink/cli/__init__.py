@@ -6,7 +6,7 @@ import sys
 from collections.abc import Sequence
 
 from histolink import __version__
-from histolink.cli import demo, prelabel
+from histolink.cli import demo, prelabel, qupath
 from histolink.cli.console import ConsoleHandler
 from histolink.errors import HistolinkError, SlideError
 
@@ -19,11 +19,8 @@ def _parser() -> argparse.ArgumentParser:
     )
     parser.add_argument("--version", action="version", version=f"histolink {__version__}")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
-    for command in (demo, prelabel):
-        subparser = commands.add_parser(command.NAME, help=command.SUMMARY, description=command.SUMMARY)
-        command.add_arguments(subparser)
-        subparser.add_argument("-q", "--quiet", action="store_true", help="print only warnings and errors")
-        subparser.set_defaults(run=command.run)
+    for command in (demo, prelabel, qupath):
+        command.add_to(commands)
     return parser
 
 

@@ -1,25 +1,35 @@
-"""The analysis options, which are the same in every command that analyses."""
+"""The options that several commands share."""
 
 import argparse
+from collections.abc import Callable
+from typing import Any
+
+
+def add_command(commands: Any, name: str, summary: str, run: Callable[..., int]) -> argparse.ArgumentParser:
+    """`run` gets the options as keywords, and `progress`; it returns the exit status."""
+    parser: argparse.ArgumentParser = commands.add_parser(name, help=summary, description=summary)
+    parser.add_argument("-q", "--quiet", action="store_true", help="print only warnings and errors")
+    parser.set_defaults(run=run)
+    return parser
+
+
+def add_roi_class(parser: argparse.ArgumentParser) -> None:
+    summary = "take only regions of this class, as tumour; may be repeated"
+    parser.add_argument("--roi-class", dest="roi_classes", action="append", default=[], metavar="NAME", help=summary)
+
+
+def add_mpp(parser: Any) -> None:
+    parser.add_argument("--mpp", help="µm per pixel, as in 0.25 or 0.25x0.5; overrides the stated size")
 
 
 def add_analysis_options(parser: argparse.ArgumentParser) -> None:
     """Options that are not given are left out, so that their defaults live in the Python API alone."""
-    add = parser.add_argument_group("analysis", argument_default=argparse.SUPPRESS).add_argument
-    add(
-        "--marker",
-        metavar="er|pr|ki67|none",
-        help="what to score; none gives outlines only (default: from the slide's name)",
-    )
-    add("--mpp", help="µm per pixel, as in 0.25 or 0.25x0.5; overrides the file's own")
+    group = parser.add_argument_group("analysis", argument_default=argparse.SUPPRESS)
+    add = group.add_argument
+    add("--marker", metavar="er|pr|ki67|none", help="what to score; none gives outlines only (default: from the name)")
+    add_mpp(group)
     add("--profile", help="default, published, or a TOML file of settings for each marker")
     add("--slides-table", metavar="TABLE", help="CSV or xlsx with the columns slide, patient, marker, profile")
-    add(
-        "--all-tumour",
-        "--all-tumor",
-        action="store_true",
-        help="give clinical scores to slides without regions; a control on the glass is then counted too",
-    )
     add("--engine", metavar="builtin", help="what finds the nuclei")
     add("--model", metavar="NAME_OR_PATH", help="a model folder in place of the shipped model")
     add("--tile-size", type=int, metavar="PIXELS", help="changes speed and memory, not results")

@@ -99,7 +99,7 @@ class ResultFolder:
         self._lock.release()
 
     def records(self) -> dict[str, Record]:
-        """What the folder holds for each slide key, finished or not. People's own folders and copies are passed over."""
+        """What the folder holds for each slide key, finished or not. People's folders and copies are passed over."""
         records = {}
         for path in sorted(self.path.glob(f"[!.]*/{SLIDE}")):
             with suppress(NotOursError):
@@ -108,7 +108,7 @@ class ResultFolder:
         return records
 
     def assign_keys(self, sources: Sequence[Source]) -> dict[Source, str]:
-        """A slide keeps the key that it has here, even after moving. A new one takes its name, unless that is taken."""
+        """A slide keeps the key that it has here, even after moving. A new one takes its name, if that is free."""
         records = self.records()
         by_place = {record["source"]: key for key, record in records.items()}
         keys = {source: by_place[source.place] for source in sources if source.place in by_place}
@@ -116,7 +116,7 @@ class ResultFolder:
         unclaimed = {
             record["content_mark"]: key
             for key, record in records.items()
-            if key not in claimed and not os.path.exists(record["source"].split(WITHIN)[0])
+            if key not in claimed and not os.path.lexists(record["source"].split(WITHIN)[0])
         }
         for source in sources:
             if source not in keys and source.mark in unclaimed:

@@ -56,6 +56,7 @@ def _describe(analysis: Analysis) -> Record:
         "levels": [(level.width, level.height, level.downsample[0]) for level in slide.levels if level.is_stored],
         "is_rgb8": slide.is_rgb8,
         "series": slide.series,
+        "by_openslide": slide.suits_openslide,
         "stains": asdict(analysis.stains),
         "regions": [
             {

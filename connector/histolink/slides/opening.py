@@ -49,14 +49,15 @@ def _open(path: Path, series: int | None) -> Slide:
     if series and not (vendor in (None, "generic-tiff") and start[:2] in (b"II", b"MM")):
         raise SlideError(f"series {series} can be read only from a TIFF or OME-TIFF file")
     if vendor == "aperio":
-        return _open_aperio(path)
+        return replace(_open_aperio(path), suits_openslide=True)
     if vendor not in (None, "generic-tiff"):
-        return open_scan(path)
+        return replace(open_scan(path), suits_openslide=True)
     # The .mrxs file itself is a small JPEG preview, which must not pass for the slide.
     if path.suffix.lower() == ".mrxs":
         raise SlideError(f"{path.stem}/Slidedat.ini is missing: copy the whole folder with the slide")
     if start[:2] in (b"II", b"MM"):
-        return open_tiff(path, series)
+        slide = open_tiff(path, series)
+        return replace(slide, suits_openslide=slide.suits_openslide and vendor is not None)
     if start == b"\x89PNG" or start[:2] == b"\xff\xd8":
         return open_picture(path, is_png=start == b"\x89PNG")
     raise SlideError("it is not a slide that OpenSlide opens, nor a TIFF, PNG or JPEG" if start else "it is empty")

@@ -98,6 +98,8 @@ class Slide:
     """Stored as three 8-bit samples a pixel."""
     title: str = ""
     """What the metadata calls the slide or its stain."""
+    suits_openslide: bool = False
+    """OpenSlide shows it with all its levels."""
     series: int = 0
     """Which of the file's images this is."""
     flags: tuple[str, ...] = ()

@@ -98,9 +98,9 @@ def _is_pink(density: Array, stains: Stains) -> bool:
 
 def wrong_stain(patches: Sequence[Pixels], stains: Stains) -> str | None:
     """Why these samples of a slide cannot be scored as DAB, if they cannot. Each patch has one vote."""
-    if patches and all(np.ptp(patch, axis=2).max() <= 2 for patch in patches):
-        return "it has no colour, so DAB cannot be told from haematoxylin"
     densities = [density for patch in patches if len(density := _stained_densities(patch, stains.white)) > 100]
+    if densities and all(np.ptp(patch, axis=2).max() <= 2 for patch in patches):
+        return "it has no colour, so DAB cannot be told from haematoxylin"
     if sum(_is_pink(density, stains) for density in densities) > 0.4 * len(densities):
         return "it is stained pink or red (H&E or a red chromogen), not with DAB"
     return None

@@ -121,6 +121,7 @@ def _build(file: TiffFile, number: int | None) -> Slide:
         is_rgb8=main.dtype == np.uint8 and main.keyframe.samplesperpixel == 3,
         title=main.name if file.is_ome else "",
         flags=("other_images_in_file",) if others and number is None else (),
+        suits_openslide=not (file.is_ome or main.keyframe.subifds or others) and main.dtype == np.uint8,
         series=file.series.index(main),
         close=close,
     )

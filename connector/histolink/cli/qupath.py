@@ -1,0 +1,53 @@
+import argparse
+from typing import Any
+
+import histolink
+from histolink.cli.console import conclude
+from histolink.cli.options import add_analysis_options, add_command, add_mpp, add_roi_class
+
+
+def _add_project(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("project", metavar="PROJECT", help="the project's folder or its .qpproj file")
+    parser.add_argument(
+        "--slides",
+        action="append",
+        default=[],
+        metavar="DIR",
+        help="where to look for slides that have moved; may be repeated",
+    )
+    parser.add_argument("--via", choices=("native", "paquo"), default="native", help="paquo uses an installed QuPath")
+    add_roi_class(parser)
+
+
+def _sync(**options: Any) -> int:
+    return conclude(histolink.qupath_sync(**options), None if options["dry_run"] else "report.html")
+
+
+def _pull(progress: bool, **options: Any) -> int:
+    return conclude(histolink.qupath_pull(**options), "")
+
+
+def _create(progress: bool, **options: Any) -> int:
+    return conclude(histolink.qupath_create(**options), "")
+
+
+def add_to(commands: Any) -> None:
+    parser = commands.add_parser("qupath", help="Sync a QuPath project, pull its labels, or create one from results.")
+    actions = parser.add_subparsers(title="actions", metavar="ACTION", required=True)
+    sync = add_command(actions, "sync", "Analyse a project's annotations and write nuclei and scores into it.", _sync)
+    _add_project(sync)
+    sync.add_argument("-o", "--output", metavar="OUT", help="the result folder (default: PROJECT-histolink, beside it)")
+    sync.add_argument("--dry-run", action="store_true", help="print the plan and write nothing")
+    sync.add_argument("--forget-deletions", action="store_true", help="bring back the nuclei that people deleted")
+    add_analysis_options(sync)
+
+    pull = add_command(actions, "pull", "Write regions and corrected nuclei as a dataset folder.", _pull)
+    _add_project(pull)
+    pull.add_argument("-o", "--output", required=True, metavar="OUT", help="the dataset folder")
+    add_mpp(pull)
+
+    create = add_command(actions, "create", "Make a new project from a result folder.", _create)
+    create.add_argument("results", metavar="RESULTS", help="the -o folder of histolink prelabel")
+    create.add_argument(
+        "-o", "--output", dest="project", required=True, metavar="PROJECT", help="a new or empty folder"
+    )

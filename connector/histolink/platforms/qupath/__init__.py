@@ -1,0 +1,1 @@
+"""QuPath projects: reading, syncing, pulling labels and creating them."""

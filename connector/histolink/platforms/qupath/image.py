@@ -1,0 +1,264 @@
+"""One image's objects in the pipeline's terms. This is where QuPath's frame becomes level-0 pixels, and back."""
+
+import math
+import uuid
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from functools import cached_property
+
+import numpy as np
+import shapely
+
+from histolink.arrays import Array
+from histolink.cells import UNCLASSIFIED, Cells
+from histolink.errors import UnsuitableSlideError
+from histolink.platforms.outline_keys import Outlines, summarise
+from histolink.platforms.qupath.objects import (
+    ANNOTATION,
+    CORE,
+    DETECTION,
+    OBJECT_ID,
+    PREFIX,
+    READINGS,
+    Changes,
+    Detections,
+    ImageData,
+)
+from histolink.platforms.reconcile import AS_FOUND, NOT_COUNTED, POSITIVE, Outcome, Present
+from histolink.regions import TUMOUR_CLASSES, Region, Zone, is_ignored
+from histolink.results.geojson import QUPATH_CLASSES
+from histolink.tally import Row
+
+LARGEST_NUCLEUS_UM2 = 500
+"""An annotation up to this size is a nucleus that someone drew, not a region."""
+
+_GRADES = {name.lower(): index for index, name in enumerate(QUPATH_CLASSES)} | {"positive": POSITIVE}
+_GRADES |= {"weak": 1, "moderate": 2, "strong": 3}
+_SCORES = {
+    "area_mm2": "Tissue area mm^2",
+    "cells": "Nuclei",
+    **{
+        column: f"Num {name}"
+        for column, name in zip(("negative", "weak", "moderate", "strong"), QUPATH_CLASSES, strict=True)
+    },
+    "percent_positive": "Positive %",
+    "percent_low": "Positive % low",
+    "percent_high": "Positive % high",
+    "h_score": "H-score",
+    "allred_proportion": "Allred proportion",
+    "allred_intensity": "Allred intensity",
+    "allred": "Allred score",
+    "hot_spot_percent": "Hot spot %",
+}
+_WORDS = {"marker": "Marker", "status": "Status", "flags": "Flags"}
+
+
+def meaning_of(class_name: str) -> int:
+    """A grade counts for tumour or for no kind of cell; `Stroma: 2+` is not a tumour cell."""
+    if not class_name:
+        return UNCLASSIFIED
+    *kinds, last = (part.strip() for part in class_name.lower().split(":"))
+    if kinds and kinds[0] not in TUMOUR_CLASSES:
+        return NOT_COUNTED
+    return _GRADES.get(last, AS_FOUND if last in TUMOUR_CLASSES else NOT_COUNTED)
+
+
+def has_regions(data: ImageData) -> bool:
+    return bool((data.hierarchy.kinds <= CORE).any())
+
+
+class Image:
+    """`origin` is QuPath's, in level-0 pixels."""
+
+    def __init__(self, data: ImageData, origin: tuple[int, int], mpp: tuple[float, float], *, is_scored: bool) -> None:
+        self.data, self._origin, self._is_scored = data, np.array(origin, float), is_scored
+        self._largest_nucleus = LARGEST_NUCLEUS_UM2 / math.prod(mpp)
+        hierarchy = data.hierarchy
+        self.annotations = {row: hierarchy.describe(row) for row in np.flatnonzero(hierarchy.kinds <= CORE).tolist()}
+        self.rows: dict[str, int] = {}
+        """Of the annotations and cores, by id. One that has none, or a copy's, gets one from its place."""
+        for row, item in self.annotations.items():
+            is_own = item.id is not None and item.id not in self.rows
+            self.rows[str(item.id if is_own else uuid.uuid5(uuid.NAMESPACE_OID, f"{row} {item.roi.shape.wkb_hex}"))] = (
+                row
+            )
+
+    def _placed(self, shapes: shapely.Geometry | Array) -> shapely.Geometry:
+        return shapely.transform(shapes, lambda points: points + self._origin)
+
+    def _is_nucleus(self, row: int) -> bool:
+        item = self.annotations[row]
+        is_small = item.roi.shape.area <= self._largest_nucleus and shapely.get_dimensions(item.roi.shape) != 1
+        return bool(item.kind == ANNOTATION and is_small and not is_ignored(item.class_name))
+
+    @cached_property
+    def regions(self) -> list[Region]:
+        regions: list[Region] = []
+        for identity, row in self.rows.items():
+            item = self.annotations[row]
+            if item.roi.shape.area > 0 and not item.is_missing and not self._is_nucleus(row):
+                name = item.name or f"{item.class_name or 'region'} {len(regions) + 1}"
+                if any(item.roi.plane[1:]):
+                    raise UnsuitableSlideError(
+                        f"{name} is drawn on another plane or time point, and only the first is analysed"
+                    )
+                shape = self._placed(item.roi.shape)
+                regions.append(Region(name, shape, item.class_name, identity, item.kind == CORE, self._case_of(row)))
+        return regions
+
+    def _case_of(self, row: int) -> str:
+        """That of the microarray core that it lies under."""
+        while row >= 0 and self.data.hierarchy.kinds[row] != CORE:
+            row = self.data.hierarchy.parents[row]
+        metadata = self.annotations[row].metadata if row >= 0 else {}
+        return metadata.get("Case ID") or metadata.get("Unique ID") or ""
+
+    @cached_property
+    def _geometry(self) -> tuple[Array, Array, Array]:
+        """The hash, level-0 centre and area of every detection. The centre is NaN for one on another plane."""
+        hierarchy = self.data.hierarchy
+        hashes, centres, areas = summarise(hierarchy.outlines)
+        for row in np.flatnonzero((areas == 0) & (hierarchy.kinds >= DETECTION)).tolist():
+            roi = hierarchy.describe(row).outline
+            is_here = not (roi.shape.is_empty or any(roi.plane[1:]))
+            centres[row], areas[row] = roi.shape.centroid.coords[0] if is_here else np.nan, roi.shape.area
+            hashes[row] = summarise(Outlines.of(np.array([[centres[row], (areas[row], 0)]])))[0][0]
+        return hashes, centres + self._origin, areas
+
+    @cached_property
+    def _nuclei(self) -> tuple[Array, Array]:
+        """The rows of what may be nuclei, and for those that are annotations or points, their shapes."""
+        hierarchy = self.data.hierarchy
+        _, centres, areas = self._geometry
+        meanings = np.array([meaning_of(name) for name in hierarchy.class_names], int)[hierarchy.classes]
+        is_bare = (hierarchy.kinds == DETECTION) & ~hierarchy.has_other_measurements & (areas <= self._largest_nucleus)
+        is_bare &= meanings != NOT_COUNTED
+        is_ours = (hierarchy.keys > 0) & (hierarchy.kinds >= DETECTION)
+        rows = np.flatnonzero((is_ours | is_bare) & np.isfinite(centres).all(axis=1))
+        drawn = []
+        for row, item in self.annotations.items():
+            shape = self._placed(item.roi.shape)
+            if self._is_nucleus(row) and not (shape.is_empty or any(item.roi.plane[1:])):
+                # A point marks a nucleus only by giving it a grade; others are landmarks.
+                is_graded = meanings[row] in _GRADES.values()
+                drawn += [
+                    (row, part) for part in ([shape] if shape.area else shapely.get_parts(shape) if is_graded else [])
+                ]
+        shapes = np.full(len(rows) + len(drawn), None, object)
+        shapes[len(rows) :] = [shape for _, shape in drawn]
+        return np.concatenate([rows, np.array([row for row, _ in drawn], int)]), shapes
+
+    def row_of(self, present: Array) -> Array:
+        """From rows of `present` to those of the hierarchy."""
+        return np.asarray(self._nuclei[0][present])
+
+    def shapes(self, rows: Array) -> Array:
+        """Of detections, by their rows in the hierarchy."""
+        outlines = self.data.hierarchy.outlines
+        lengths = np.diff(outlines.offsets)[rows]
+        shapes = np.empty(len(rows), object)
+        for length in np.unique(lengths).tolist():
+            chosen = lengths == length
+            if length >= 3:
+                shapes[chosen] = shapely.polygons(outlines.select(rows[chosen]))
+            else:
+                shapes[chosen] = [self.data.hierarchy.describe(row).outline.shape for row in rows[chosen].tolist()]
+        return np.asarray(self._placed(shapes))
+
+    @cached_property
+    def present(self) -> Present:
+        hierarchy, (rows, drawn) = self.data.hierarchy, self._nuclei
+        hashes, centres, areas = (column[rows] for column in self._geometry)
+        is_drawn = hierarchy.kinds[rows] == ANNOTATION
+        centres[is_drawn], areas[is_drawn] = (
+            shapely.get_coordinates(shapely.centroid(drawn[is_drawn])),
+            shapely.area(drawn[is_drawn]),
+        )
+        names, classes = hierarchy.class_names, hierarchy.classes[rows]
+        meanings = np.array([meaning_of(name) for name in names], int)[classes]
+        is_ours = np.array([name in ("", *QUPATH_CLASSES) for name in names], bool)[classes]
+        ids = np.full(len(hierarchy.kinds) + 1, "", object)
+        ids[list(self.rows.values())] = list(self.rows)
+
+        def readings(chosen: Array) -> dict[str, Array]:
+            return dict(zip(READINGS, hierarchy.readings[rows[chosen]].T, strict=True))
+
+        def cells(chosen: Array) -> Cells:
+            outlines = hierarchy.outlines.select(rows[chosen]) + self._origin
+            found = Cells.unmeasured(
+                outlines, centres[chosen], meanings[chosen].astype(np.uint8), has_stains=self._is_scored
+            )
+            found.measurements.update(
+                {name: values for name, values in readings(chosen).items() if name in found.measurements}
+            )
+            return found
+
+        def shapes(chosen: Array) -> Array:
+            found = drawn[chosen]
+            found[~is_drawn[chosen]] = self.shapes(rows[chosen[~is_drawn[chosen]]])
+            return np.asarray(found)
+
+        return Present(
+            keys=np.where(is_drawn, np.uint64(0), hierarchy.keys[rows]),
+            hashes=hashes,
+            classes=meanings,
+            is_as_pushed=is_ours & ~hierarchy.is_marked[rows] & (hierarchy.kinds[rows] == DETECTION),
+            is_drawn=is_drawn,
+            centres=centres,
+            areas=areas,
+            parents=ids[hierarchy.parents[rows]],
+            cells=cells,
+            shapes=shapes,
+            readings=readings,
+        )
+
+    def others(self, ours: Array) -> tuple[Array, Array]:
+        """The rows and centres of other tools' detections, given the rows of `present` that are not."""
+        centres = self._geometry[1]
+        is_other = (self.data.hierarchy.kinds >= DETECTION) & np.isfinite(centres).all(axis=1)
+        is_other[self.row_of(ours)] = False
+        return np.flatnonzero(is_other), centres[is_other]
+
+    def store(self, cells: Cells) -> tuple[Cells, Array]:
+        """Nuclei as QuPath will hold them, in single precision, and the hashes of those outlines."""
+        outlines = (cells.outlines - self._origin).astype(np.float32)
+        hashes, centres, _ = summarise(Outlines.of(outlines))
+        return replace(cells, outlines=outlines + self._origin, centres=centres + self._origin), hashes
+
+    def _annotated(self, scores: Mapping[str, Row]) -> dict[int, tuple[dict[str, float], dict[str, str]]]:
+        """The annotations whose measurements or metadata of ours are not yet as the scores have them."""
+        changed = {}
+        for identity, row in self.rows.items():
+            item, score = self.annotations[row], scores.get(identity, {})
+            numbers = {
+                PREFIX + name: float(score[column]) for column, name in _SCORES.items() if score.get(column) is not None
+            }
+            texts = {PREFIX + name: score[column] for column, name in _WORDS.items() if score.get(column)}
+            texts = {name: value if isinstance(value, str) else "; ".join(value) for name, value in texts.items()}
+            old_numbers, old_texts = (
+                {name: value for name, value in own.items() if name.startswith(PREFIX)}
+                for own in (item.measurements, item.metadata)
+            )
+            if (numbers, texts) != (old_numbers, old_texts) or (score and identity != item.id):
+                measurements = {name: value for name, value in item.measurements.items() if name not in old_numbers}
+                metadata = {name: value for name, value in item.metadata.items() if name not in old_texts}
+                changed[row] = measurements | numbers, metadata | texts | {OBJECT_ID: identity}
+        return changed
+
+    def changes(self, outcome: Outcome, zones: Sequence[Zone], rows: Sequence[Row]) -> Changes | None:
+        """None if the image is already so. `rows` are the scores of the `zones`."""
+        parents = np.array([self.rows[zone.region.id] for zone in zones], int)[outcome.add_zones]
+        order = np.argsort(parents, kind="stable")
+        add = outcome.add[order]
+        readings = {name: add.measurements[name] for name in READINGS if name in add.measurements}
+        changes = Changes(
+            self.row_of(outcome.remove),
+            Detections(parents[order], outcome.add_keys[order], add.outlines - self._origin, add.classes, readings),
+            outcome.ledger.to_text(),
+            self._annotated({zone.region.id: row for zone, row in zip(zones, rows, strict=False)}),
+        )
+        return (
+            changes
+            if len(changes.remove) or len(add) or changes.annotate or changes.ledger != self.data.ledger
+            else None
+        )

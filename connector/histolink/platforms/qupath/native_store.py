@@ -1,0 +1,50 @@
+"""Reads and writes `data.qpdata` itself, with no Java."""
+
+import os
+import shutil
+
+import numpy as np
+
+from histolink.errors import SlideError
+from histolink.platforms.qupath.datafile import DataFile
+from histolink.platforms.qupath.java.scan import LARGEST_STREAM
+from histolink.platforms.qupath.objects import Changes, ImageData
+from histolink.platforms.qupath.project import Entry, adjust_summary
+from histolink.platforms.qupath.safety import back_up, check_unchanged, has_data
+from histolink.results.files import flush_to_disk, replacing
+from histolink.results.geojson import QUPATH_CLASSES
+
+
+class NativeStore:
+    def read(self, entry: Entry) -> ImageData | None:
+        try:
+            if not has_data(entry):
+                return None
+            if entry.data_file.stat().st_size > LARGEST_STREAM:
+                raise SlideError("its data.qpdata is larger than 2 GB: use --via paquo")
+            self._file = DataFile(entry.data_file.read_bytes())
+        except OSError as error:
+            raise SlideError(f"{entry.data_file} cannot be read: {error.strerror}") from error
+        return self._file.image_data()
+
+    def check_writable(self, entry: Entry) -> None:
+        if not (os.access(entry.folder, os.W_OK) and os.access(entry.data_file, os.W_OK)):
+            raise SlideError(f"{entry.data_file} is read-only")
+
+    def write(self, entry: Entry, data: ImageData, changes: Changes, colours: list[int]) -> None:
+        growth = len(changes.add.keys) - len(changes.remove)
+        back_up(entry, data.digest)
+        with replacing(entry.data_file) as draft:
+            draft.write_bytes(self._file.changed(changes, colours).data)
+            shutil.copymode(entry.data_file, draft)
+            if len(DataFile(draft.read_bytes())) != len(self._file) + growth:
+                raise SlideError("the new data file did not read back whole, so the old one was kept")
+            # The slow step goes first, to leave QuPath the least time between the check and the rename.
+            flush_to_disk(draft)
+            check_unchanged(entry, data.digest)
+        removed = np.array(data.hierarchy.class_names, object)[data.hierarchy.classes[changes.remove]]
+        by_class = {
+            name: int(np.count_nonzero(changes.add.classes == index) - np.count_nonzero(removed == name))
+            for index, name in enumerate(QUPATH_CLASSES)
+        }
+        adjust_summary(entry, growth, by_class)

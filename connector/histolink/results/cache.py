@@ -1,0 +1,47 @@
+"""The model's nuclei for the parts of a slide that have been analysed, so that no part is analysed twice."""
+
+import zipfile
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import shapely
+
+from histolink.cells import Cells
+from histolink.results.files import FORMAT_VERSION, replacing
+
+
+@dataclass
+class NucleusCache:
+    path: Path
+    fingerprint: str
+    covered: shapely.Geometry
+    cells: Cells
+
+    @classmethod
+    def load(cls, results: Path, key: str, fingerprint: str, empty: Cells) -> "NucleusCache":
+        """A cache that is absent, damaged or from other settings is an empty one: it only saves time."""
+        path = results / ".histolink-cache" / f"{key}.npz"
+        try:
+            with np.load(path, allow_pickle=False) as archive:
+                if archive["fingerprint"] == fingerprint and archive["format_version"] == FORMAT_VERSION:
+                    columns = {name: archive[name] for name in empty.to_arrays()}
+                    return cls(
+                        path, fingerprint, shapely.from_wkb(archive["covered"].tobytes()), Cells.from_arrays(columns)
+                    )
+        except (OSError, ValueError, KeyError, EOFError, zipfile.BadZipFile):
+            pass
+        return cls(path, fingerprint, shapely.Polygon(), empty)
+
+    def extend(self, shape: shapely.Geometry, cells: Cells) -> None:
+        """Add the nuclei of a part that was not covered."""
+        self.covered, self.cells = shapely.union(self.covered, shape), Cells.join([self.cells, cells])
+        about: dict[str, Any] = {
+            "format_version": FORMAT_VERSION,
+            "fingerprint": self.fingerprint,
+            "covered": np.frombuffer(self.covered.wkb, np.uint8),
+        }
+        self.path.parent.mkdir(exist_ok=True)
+        with replacing(self.path) as draft, draft.open("wb") as file:
+            np.savez(file, allow_pickle=False, **about, **self.cells.to_arrays())

@@ -1,0 +1,444 @@
+"""What a sync adds and removes, and that it undoes nothing that a person did."""
+
+import json
+import shutil
+from collections import Counter
+from pathlib import Path
+
+import numpy as np
+import pytest
+import shapely
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
+from shapely.affinity import translate
+
+from histolink.pipeline import Analysis
+from histolink.platforms.qupath import native_store
+from histolink.platforms.qupath.datafile import DataFile
+from histolink.platforms.qupath.objects import PREFIX
+from histolink.slides.synthetic import write_pyramid
+from pathologist import FIXTURES, VERSIONS, Pathologist, builder, detection, make_project
+from support import assert_same_nuclei, snapshot, tissue
+
+LEFT, RIGHT = shapely.box(30, 30, 330, 400), shapely.box(450, 100, 750, 480)
+COLUMNS = {"Negative": "negative", "1+": "weak", "2+": "moderate", "3+": "strong"}
+OTHER_MODEL = ("--mpp", 0.46)
+
+
+@pytest.fixture(scope="module")
+def drawn():
+    return tissue(np.ones((512, 800), bool), spacing_um=19)
+
+
+@pytest.fixture(scope="module")
+def slide(drawn, tmp_path_factory):
+    path = tmp_path_factory.mktemp("slides") / "case.tif"
+    write_pyramid(path, drawn.pixels(), 0.5)
+    return path
+
+
+@pytest.fixture
+def person(slide, tmp_path):
+    person = make_project(tmp_path / "project", builder(slide, (800, 512)))
+    person.draw("left", LEFT)
+    return person
+
+
+@pytest.fixture
+def analysed(monkeypatch):
+    """The shapes that the model was run on."""
+    shapes, nuclei = [], Analysis.nuclei
+    monkeypatch.setattr(
+        Analysis, "nuclei", lambda self, wanted, *rest: shapes.append(wanted) or nuclei(self, wanted, *rest)
+    )
+    return shapes
+
+
+@pytest.fixture
+def sync(qupath, person):
+    def run(*options, fresh=False):
+        if fresh:
+            shutil.rmtree(f"{person.project}-histolink")
+        result = qupath("sync", person.project, *options)
+        assert result.status == 0, result.err
+        return result
+
+    return run
+
+
+def counts(row):
+    return Counter({name: int(row[column]) for name, column in COLUMNS.items()})
+
+
+def shown_in(person, shape):
+    """As QuPath counts: every detection whose centre is inside, whoever its parent is."""
+    return Counter(item.class_name for item in person.detections.values() if shape.contains(item.roi.shape.centroid))
+
+
+def inside(drawn, shape):
+    return drawn.centres[shapely.contains_xy(shape, *drawn.centres.T)]
+
+
+def gap(drawn):
+    """A nucleus-sized shape in the left region, where there is none."""
+    spots = np.random.default_rng(0).uniform(60, 300, (3000, 2))
+    return shapely.Point(spots[np.linalg.norm(spots[:, None] - drawn.centres, axis=2).min(axis=1).argmax()]).buffer(5)
+
+
+def test_nuclei_and_scores_appear_under_their_annotation(person, sync, drawn):
+    row = sync().row("left")
+    assert_same_nuclei(person.centres, inside(drawn, LEFT))
+    assert person.children("left") == list(person.detections)
+    assert shown_in(person, LEFT) == counts(row)
+    annotation = person.annotation("left")[1]
+    assert annotation.measurements[f"{PREFIX}H-score"] == pytest.approx(float(row["h_score"]))
+    assert annotation.metadata[f"{PREFIX}Status"] == row["status"] == "positive"
+    assert all(
+        item.measurements[f"{PREFIX}DAB"] > 0.11 for item in person.detections.values() if item.class_name == "3+"
+    )
+    listed = json.loads((person.project / "classifiers" / "classes.json").read_text())["pathClasses"]
+    assert {item["name"]: item["color"] for item in listed} == {
+        item.class_name: item.class_colour for item in person.detections.values()
+    }
+
+
+def test_a_sync_gives_what_prelabel_gives(person, sync, slide, tmp_path, prelabel):
+    (tmp_path / "a.geojson").write_text(shapely.to_geojson(LEFT))
+    expected = prelabel(slide, "--marker", "er", "--rois", tmp_path / "a.geojson")
+    result = sync()
+    assert result.row() == expected.row()
+    assert sorted(result.cells["dab"]) == sorted(expected.cells["dab"])
+
+
+@pytest.mark.parametrize("fresh", [False, True])
+def test_a_second_run_infers_nothing_and_changes_no_byte(fresh, person, sync, analysed):
+    person.draw("overlap", shapely.box(200, 200, 500, 500), "Stroma")
+    rows, before = sync().rows, snapshot(person.project)
+    times = {path: path.stat().st_mtime_ns for path in before}
+    again = sync(fresh=fresh)
+    assert (again.rows, snapshot(person.project), len(analysed)) == (rows, before, 1)
+    assert {path: path.stat().st_mtime_ns for path in before} == times
+    assert "unchanged" in again.out
+
+
+def test_a_dry_run_prints_the_plan_and_writes_nothing(person, sync, analysed, tmp_path):
+    before = snapshot(tmp_path)
+    assert "left: to analyse" in sync("--dry-run").out
+    assert (snapshot(tmp_path), analysed) == (before, [])
+    sync()
+    person.draw("right", RIGHT)
+    assert all(line in sync("--dry-run").out for line in ("left: nuclei are up to date", "right: to analyse"))
+
+
+def test_a_new_or_moved_region_is_the_only_one_analysed(person, sync, analysed, drawn):
+    sync()
+    ids = {item.id for item in person.detections.values()}
+    person.draw("right", RIGHT)
+    sync(fresh=True)
+    moved = translate(RIGHT, 30, -70)
+    person.move("right", moved)
+    sync(fresh=True)
+    assert [shape.bounds for shape in analysed] == [LEFT.bounds, RIGHT.bounds, moved.bounds]
+    assert ids <= {item.id for item in person.detections.values()}
+    assert_same_nuclei(person.centres, inside(drawn, LEFT | moved))
+
+
+@pytest.mark.parametrize("keep_children", [False, True])
+@pytest.mark.parametrize("fresh", [False, True])
+def test_a_deleted_region_takes_its_nuclei_but_not_a_neighbours(keep_children, fresh, person, sync):
+    person.draw("small", shapely.box(200, 200, 450, 450))
+    expected = sync().row("left")
+    if keep_children:
+        person.delete_keeping_children("small")
+    else:
+        person.edit(remove=[person.annotation("small")[0]])
+    assert sync(fresh=fresh).row("left") == expected
+    assert len(person.detections) == int(expected["cells"])
+
+
+def test_deleting_the_last_region_leaves_only_what_a_person_touched(person, sync):
+    sync()
+    kept = person.change(1, class_name="Immune cells")
+    person.delete_keeping_children("left")
+    assert sync().row()["cells"] == "0"
+    assert [item.id for item in person.detections.values()] == [kept.id]
+
+
+def test_a_redrawn_region_gets_the_nuclei_back_under_it(person, sync):
+    sync()
+    person.delete_keeping_children("left")
+    person.draw("again", LEFT)
+    sync()
+    assert person.children("again") == list(person.detections)
+
+
+def test_a_nucleus_in_overlapping_regions_is_pushed_once(person, sync, drawn):
+    other = shapely.box(200, 200, 500, 500)
+    person.draw("other", other)
+    result = sync()
+    assert_same_nuclei(person.centres, inside(drawn, LEFT | other))
+    assert [shown_in(person, shape) for shape in (LEFT, other)] == [
+        counts(result.row(name)) for name in ("left", "other")
+    ]
+
+
+def correct(person, drawn):
+    """Delete one nucleus, reclassify one, reshape one, name one, call one stroma and add one."""
+    middle = [row for row, item in person.detections.items() if LEFT.buffer(-30).contains(item.roi.shape)]
+    items = person.detections
+    negative = [row for row in middle if items[row].class_name == "Negative"]
+    person.change(negative[0], class_name="3+")
+    person.change(negative[1], shape=translate(items[negative[1]].roi.shape, 4, 0))
+    person.change(negative[2], name="mitosis")
+    person.change(negative[3], class_name="Stroma")
+    person.edit(remove=[negative[4]], add=[detection(gap(drawn), "2+")])
+    changed = {item.id: item for item in person.detections.values() if item not in items.values()}
+    return changed, items[negative[4]].roi.shape.centroid
+
+
+@pytest.mark.parametrize("fresh", [False, True])
+def test_corrections_stay_and_count_once_also_under_another_model(fresh, person, sync, drawn):
+    expected = counts(sync().row("left")) - Counter({"Negative": 3}) + Counter({"3+": 1, "2+": 1})
+    changed, deleted = correct(person, drawn)
+    assert len(changed) == 5
+    for options in ((), (), OTHER_MODEL, OTHER_MODEL, ()):
+        result = sync(*options, fresh=fresh)
+        now = {item.id: item for item in person.detections.values()}
+        assert {identity: now[identity] for identity in changed} == changed
+        assert not any(item.roi.shape.contains(deleted) for item in now.values())
+        assert counts(result.row("left")) == shown_in(person, LEFT) - Counter({"Stroma": 1})
+        assert int(result.row("left")["cells"]) == pytest.approx(expected.total(), abs=2 if options else 0)
+        assert np.count_nonzero(result.cells["origin"] == "reader") == 4
+        assert "corrected" in result.row("left")["flags"]
+    assert counts(result.row("left")) == expected
+    before = snapshot(person.project)
+    sync(fresh=True)
+    assert snapshot(person.project) == before
+
+
+def test_a_deletion_outlasts_its_region_until_it_is_forgotten(person, sync):
+    cells = int(sync().row()["cells"])
+    person.edit(remove=[1, 2])
+    sync()
+    person.edit(remove=[person.annotation("left")[0]])
+    sync()
+    person.draw("again", LEFT)
+    assert int(sync().row()["cells"]) == cells - 2
+    assert int(sync("--forget-deletions").row()["cells"]) == cells
+
+
+def test_a_nucleus_drawn_over_ours_replaces_it_for_as_long_as_it_is_there(person, sync):
+    expected = counts(sync().row())
+    under = next(item for item in person.detections.values() if item.class_name == "Negative")
+    person.draw("dot", under.roi.shape.centroid, "3+")
+    row = sync().row()
+    assert counts(row) == expected - Counter({"Negative": 1}) + Counter({"3+": 1})
+    assert "drawn_nuclei" in row["flags"]
+    person.edit(remove=[person.annotation("dot")[0]])
+    assert counts(sync(fresh=True).row()) == shown_in(person, LEFT) == expected
+
+
+def test_small_annotations_are_nuclei_and_landmarks_are_not(person, sync, drawn):
+    expected = counts(sync().row())
+    person.draw("missed", gap(drawn), "Tumor: 1+")
+    person.draw("landmark", shapely.Point(100, 100))
+    person.draw("ruler", shapely.LineString([(50, 50), (60, 60)]), "3+")
+    result = sync()
+    assert [row["region"] for row in result.rows] == ["left", "all"]
+    assert counts(result.row()) == expected + Counter({"1+": 1})
+
+
+@pytest.mark.parametrize("when", ["before", "measured", "in bulk"])
+def test_other_tools_detections_are_kept_flagged_and_not_counted(when, person, sync, drawn):
+    if when != "before":
+        sync()
+    measurements = {"Nucleus: Area": 30} if when == "measured" else None
+    theirs = [
+        detection(shapely.Point(centre).buffer(7), "3+", measurements=measurements)
+        for centre in drawn.centres[: 150 if when == "in bulk" else 60]
+    ]
+    person.edit(add=theirs)
+    for fresh in (False, True):
+        row = sync(fresh=fresh).row()
+        assert int(row["cells"]) == len(person.detections) - len(theirs) == len(person.children("left"))
+        assert "other_detections" in row["flags"]
+
+
+def test_what_qupath_saved_over_is_restored_without_inference(person, sync, analysed):
+    open_in_qupath = person.path.read_bytes()
+    sync()
+    synced = person.path.read_bytes()
+    person.path.write_bytes(open_in_qupath)
+    sync()
+    assert (person.path.read_bytes(), len(analysed)) == (synced, 1)
+
+
+def test_classes_choose_regions_and_ignore_is_cut_out(person, sync, drawn):
+    hole = shapely.box(500, 200, 600, 300)
+    person.draw("right", RIGHT, "Invasive")
+    person.draw("fold", hole, "Ignore*")
+    assert [(row["region"], bool(row["allred"])) for row in sync().rows] == [("right", False), ("left", True), ("all", True)]
+    assert [(row["region"], bool(row["allred"])) for row in sync("--roi-class", "Invasive").rows] == [
+        ("right", True),
+        ("all", True),
+    ]
+    assert_same_nuclei(person.centres, inside(drawn, RIGHT - hole))
+    assert person.annotation("left")[1].measurements == person.annotation("left")[1].metadata == {}
+
+
+def test_the_marker_is_remembered_and_none_gives_outlines(slide, tmp_path, qupath):
+    person = make_project(tmp_path / "project", builder(slide, (800, 512)), metadata={"case": "7"})
+    person.draw("left", LEFT)
+    assert "Outlines only" in qupath("sync", person.project).out
+    assert {item.class_name for item in person.detections.values()} == {""}
+    qupath("sync", person.project, "--marker", "ki67")
+    row = qupath("sync", person.project).row()
+    assert (row["marker"], row["patient"], shown_in(person, LEFT)) == ("ki67", "7", counts(row))
+
+
+steps = st.lists(
+    st.tuples(st.sampled_from(["delete", "class", "draw", "erase", "move", "model", "sync"]), st.integers(0, 999)),
+    max_size=6,
+)
+
+
+@settings(max_examples=12, suppress_health_check=[HealthCheck.function_scoped_fixture])
+@given(steps)
+def test_after_any_edits_qupath_shows_our_counts_and_no_nucleus_twice(slide, tmp_path_factory, qupath, steps):
+    person = make_project(tmp_path_factory.mktemp("any") / "project", builder(slide, (800, 512)))
+    person.draw("0", LEFT)
+    regions, options = {"0": LEFT}, ()
+    for number, (action, choice) in enumerate([("sync", 0), *steps, ("sync", 0)], 1):
+        rows, box = list(person.detections), shapely.box(choice / 2, choice / 4, choice / 2 + 200, choice / 4 + 200)
+        if action in ("delete", "class") and rows:
+            row = rows[choice % len(rows)]
+            person.edit(remove=[row]) if action == "delete" else person.change(row, class_name="2+")
+        elif action == "draw":
+            person.draw(str(number), regions.setdefault(str(number), box))
+        elif action == "erase" and regions:
+            person.edit(remove=[person.annotation(regions.popitem()[0])[0]])
+        elif action == "move" and "0" in regions:
+            person.move("0", box)
+            regions["0"] = box
+        elif action in ("model", "sync"):
+            options = OTHER_MODEL if action == "model" else options
+            result = qupath("sync", person.project, *options)
+            assert all(shown_in(person, shape) == counts(result.row(name)) for name, shape in regions.items())
+            distances = np.linalg.norm(person.centres[:, None] - person.centres, axis=2)
+            assert np.count_nonzero(distances < 5) == len(distances)
+
+
+@pytest.fixture(scope="module")
+def fixture_slides(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("fixture slides")
+    mask = np.zeros((1536, 2048), bool)
+    mask[:700, :900] = True
+    write_pyramid(folder / "shapes.tif", tissue(mask, spacing_um=30).pixels().repeat(2, 0).repeat(2, 1), 0.25)
+    for name in ("cells é.svs", "tma.mrxs.tif"):
+        shutil.copy(folder / "shapes.tif", folder / name)
+    return folder
+
+
+@pytest.mark.parametrize("version", VERSIONS)
+def test_projects_of_every_version_keep_all_that_they_held(version, fixture_slides, tmp_path, qupath):
+    project = shutil.copytree(FIXTURES / version, tmp_path / "project")
+    (project / "project.qpproj").write_bytes(
+        (project / "project.qpproj").read_bytes().replace(b"tma.mrxs", b"tma.mrxs.tif")
+    )
+    result = qupath("sync", project, "--slides", fixture_slides, "--marker", "er")
+    assert result.status == 1
+    assert "rotated.tif failed: it is a transformed image (rotated)" in result.err
+    assert result.err.count("failed") == 2
+    for entry in (1, 2, 3):
+        old = DataFile((FIXTURES / version / "data" / str(entry) / "data.qpdata").read_bytes())
+        new = Pathologist(project, entry).hierarchy
+        assert new.keys.any()
+        for row, now in zip(range(len(old)), map(new.describe, np.flatnonzero(new.keys == 0)), strict=True):
+            theirs = {
+                name: {key: value for key, value in getattr(now, name).items() if PREFIX not in key}
+                for name in ("measurements", "metadata")
+            }
+            was = vars(old.describe(row))
+            assert repr(vars(now) | theirs | {"id": was["id"] and now.id}) == repr(was)
+        summary = json.loads((project / "data" / str(entry) / "summary.json").read_text())
+        assert summary["hierarchy"]["nObjects"] == len(new.keys) + 1
+    cores = {row["region"]: row for row in result.rows if row["slide"] == "tma.mrxs.tif"}
+    assert (cores["A-1"]["patient"], cores["A-1"]["cells"], cores["all"]["allred"]) == (
+        "P001",
+        cores["tumor in core"]["cells"],
+        "",
+    )
+    assert len(cores) == 5 + 1 + 1
+    before = snapshot(project)
+    qupath("sync", project, "--slides", fixture_slides, "--marker", "er", "-o", tmp_path / "elsewhere")
+    assert snapshot(project) == before
+
+
+@pytest.mark.parametrize("damage", ["truncated", "empty", "saving", "ledger"])
+def test_a_damaged_or_half_saved_image_is_an_error_and_is_left_alone(damage, person, sync, qupath):
+    sync()
+    content = person.path.read_bytes()
+    if damage == "saving":
+        person.path.rename(f"{person.path}.bkp")
+    else:
+        person.path.write_bytes(
+            {"truncated": content[:-9], "empty": b"", "ledger": content.replace(b'{"format_v', b'{"formal_v')}[damage]
+        )
+    before = snapshot(person.project)
+    result = qupath("sync", person.project)
+    assert (result.status, snapshot(person.project)) == (1, before)
+    assert "stale" in result.row()["flags"]
+
+
+@pytest.mark.parametrize("step", ["back_up", "flush_to_disk"])
+def test_a_save_in_qupath_meanwhile_wins(step, person, sync, qupath, analysed, monkeypatch):
+    original = getattr(native_store, step)
+    with monkeypatch.context() as patch:
+        patch.setattr(native_store, step, lambda *arguments: person.draw("meanwhile", RIGHT) or original(*arguments))
+        result = qupath("sync", person.project)
+    assert (result.status, result.rows, person.detections) == (1, [], {})
+    assert "saved in QuPath meanwhile" in result.err
+    assert int(sync().row("meanwhile")["cells"]) > 50
+    assert [shape.bounds for shape in analysed] == [LEFT.bounds, RIGHT.bounds]
+
+
+def test_a_write_that_does_not_read_back_is_not_put_in_place(person, qupath, monkeypatch):
+    before, changed = person.path.read_bytes(), DataFile.changed
+    monkeypatch.setattr(DataFile, "changed", lambda *arguments: changed(*arguments)[:-500])
+    assert (qupath("sync", person.project).status, person.path.read_bytes()) == (1, before)
+
+
+def test_backups_hold_the_first_and_the_previous_file(person, sync):
+    versions = []
+    for name in "abc":
+        person.draw(name, translate(RIGHT, 0, -len(versions) * 30))
+        versions.append(person.path.read_bytes())
+        sync()
+    assert [Path(f"{person.path}.before-{name}").read_bytes() for name in ("histolink", "last-sync")] == versions[::2]
+
+
+def test_a_kill_at_any_step_leaves_the_project_whole(person, sync, qupath, tmp_path, monkeypatch):
+    """Each copy is what a process killed at that moment would leave on disk."""
+    before, moments = person.path.read_bytes(), []
+
+    def with_copies(step):
+        def call(*arguments, **options):
+            moments.append(shutil.copytree(person.project, tmp_path / "moments" / str(len(moments))))
+            return step(*arguments, **options)
+
+        return call
+
+    with monkeypatch.context() as patch:
+        for name in ("replace", "write_bytes", "unlink"):
+            patch.setattr(Path, name, with_copies(getattr(Path, name)))
+        sync()
+    after = person.path.read_bytes()
+    assert {Pathologist(moment).path.read_bytes() for moment in moments} == {before, after}
+    distinct = {
+        repr(sorted((path.name, len(data)) for path, data in snapshot(moment).items())): moment for moment in moments
+    }
+    assert len(distinct) >= 6
+    for moment in distinct.values():
+        assert qupath("sync", moment).status == 0
+        assert Pathologist(moment).path.read_bytes() == after
+        assert len(json.loads((moment / "classifiers" / "classes.json").read_text())["pathClasses"]) == 4
