@@ -21,6 +21,18 @@ OPENSLIDE = "qupath.lib.images.servers.openslide.OpenslideServerBuilder"
 BIO_FORMATS = "qupath.lib.images.servers.bioformats.BioFormatsServerBuilder"
 
 
+DEFAULT_STAINS = json.dumps(
+    {
+        "Name": "H-DAB",
+        "Stain 1": "Hematoxylin",
+        "Values 1": "0.65 0.7 0.29",
+        "Stain 2": "DAB",
+        "Values 2": "0.27 0.57 0.78",
+        "Background": "255 255 255",
+    }
+)
+
+
 def builder(slide, size, mpp=0.5, provider=OPENSLIDE, args=()):
     template = json.loads((FIXTURES / "v0.7.0" / "project.qpproj").read_bytes())["images"][0]["serverBuilder"]
     metadata = template["metadata"] | {"width": size[0], "height": size[1]}
@@ -30,7 +42,7 @@ def builder(slide, size, mpp=0.5, provider=OPENSLIDE, args=()):
     return template | {"providerClassName": provider, "uri": to_uri(slide), "args": list(args), "metadata": metadata}
 
 
-def make_project(folder, *builders, stains="{}", metadata=None):
+def make_project(folder, *builders, stains=DEFAULT_STAINS, metadata=None):
     """Returns the person who has its first image open."""
     images = [
         {
@@ -102,7 +114,7 @@ class Pathologist:
             new = add if row == 0 else ()
             count = java_objects.child_count(table[row, bodies.CHILDREN] - gone[row] + len(new))
             edits.append((table[row, bodies.COUNT_AT], table[row, bodies.COUNT_AT] + 6, *composer.write(count, *new)))
-        self.path.write_bytes(splice(file._stream, composer.pieces, np.array(edits)).tobytes())
+        self.path.write_bytes(splice(file._stream, composer.finish(), np.array(edits)).tobytes())
 
     def draw(self, name, shape, class_name=""):
         self.edit(add=[java_objects.annotation(str(uuid.uuid4()), name, class_name, 0, shape)])
@@ -119,7 +131,7 @@ class Pathologist:
         span = file._stream.tokens[file._table[self.annotation(name)[0] + 1, bodies.ROI], :2]
         roi = java_objects.annotation("", "", "", 0, shape).items[-2]
         edits = np.array([[*span, *composer.write(roi)]])
-        self.path.write_bytes(splice(file._stream, composer.pieces, edits).tobytes())
+        self.path.write_bytes(splice(file._stream, composer.finish(), edits).tobytes())
 
     def delete_keeping_children(self, name):
         kept = [self.hierarchy.describe(row) for row in self.children(name)]

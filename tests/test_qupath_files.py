@@ -48,7 +48,7 @@ def test_there_are_fixtures_of_six_versions():
 @each_file
 def test_a_file_is_emitted_again_byte_for_byte(path):
     content = path.read_bytes()
-    assert splice(scan(content), [], np.empty(0)).tobytes() == content
+    assert splice(scan(content), scan(MAGIC), np.empty(0)).tobytes() == content
 
 
 @each_file

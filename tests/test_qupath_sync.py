@@ -277,7 +277,11 @@ def test_classes_choose_regions_and_ignore_is_cut_out(person, sync, drawn):
     hole = shapely.box(500, 200, 600, 300)
     person.draw("right", RIGHT, "Invasive")
     person.draw("fold", hole, "Ignore*")
-    assert [(row["region"], bool(row["allred"])) for row in sync().rows] == [("right", False), ("left", True), ("all", True)]
+    assert [(row["region"], bool(row["allred"])) for row in sync().rows] == [
+        ("right", False),
+        ("left", True),
+        ("all", True),
+    ]
     assert [(row["region"], bool(row["allred"])) for row in sync("--roi-class", "Invasive").rows] == [
         ("right", True),
         ("all", True),

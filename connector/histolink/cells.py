@@ -81,6 +81,8 @@ class Cells:
         return len(self.classes)
 
     def __getitem__(self, rows: Array) -> "Cells":
+        if rows.dtype == bool and rows.all():
+            return self
         measurements = {name: values[rows] for name, values in self.measurements.items()}
         return Cells(self.outlines[rows], self.centres[rows], self.classes[rows], measurements)
 

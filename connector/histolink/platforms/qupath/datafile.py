@@ -187,4 +187,4 @@ class DataFile:
                     at = table[add.parents[first] + 1, bodies.COUNT_AT] + 6
                     edits.append((at, at, offsets[first], offsets[stop]))
             removals = np.pad(removed[:, [bodies.ITEM_START, bodies.ITEM_END]], [(0, 0), (0, 2)])
-            return splice(self._stream, composer.pieces, np.concatenate([np.array(edits, np.int64), removals]))
+            return splice(self._stream, composer.finish(), np.concatenate([np.array(edits, np.int64), removals]))

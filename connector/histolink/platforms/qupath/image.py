@@ -102,7 +102,8 @@ class Image:
                     raise UnsuitableSlideError(
                         f"{name} is drawn on another plane or time point, and only the first is analysed"
                     )
-                shape = self._placed(item.roi.shape)
+                # QuPath decides what lies inside at this precision.
+                shape = self._placed(shapely.set_precision(item.roi.shape, 0.01).normalize())
                 regions.append(Region(name, shape, item.class_name, identity, item.kind == CORE, self._case_of(row)))
         return regions
 
@@ -219,9 +220,14 @@ class Image:
         is_other[self.row_of(ours)] = False
         return np.flatnonzero(is_other), centres[is_other]
 
+    def _in_qupath(self, outlines: Array) -> Array:
+        single = np.empty(outlines.shape, np.float32)
+        np.subtract(outlines, self._origin, out=single, casting="same_kind")
+        return single
+
     def store(self, cells: Cells) -> tuple[Cells, Array]:
         """Nuclei as QuPath will hold them, in single precision, and the hashes of those outlines."""
-        outlines = (cells.outlines - self._origin).astype(np.float32)
+        outlines = self._in_qupath(cells.outlines)
         hashes, centres, _ = summarise(Outlines.of(outlines))
         return replace(cells, outlines=outlines + self._origin, centres=centres + self._origin), hashes
 
@@ -249,11 +255,17 @@ class Image:
         """None if the image is already so. `rows` are the scores of the `zones`."""
         parents = np.array([self.rows[zone.region.id] for zone in zones], int)[outcome.add_zones]
         order = np.argsort(parents, kind="stable")
-        add = outcome.add[order]
-        readings = {name: add.measurements[name] for name in READINGS if name in add.measurements}
+        add = outcome.add
+        readings = {name: add.measurements[name][order] for name in READINGS if name in add.measurements}
         changes = Changes(
             self.row_of(outcome.remove),
-            Detections(parents[order], outcome.add_keys[order], add.outlines - self._origin, add.classes, readings),
+            Detections(
+                parents[order],
+                outcome.add_keys[order],
+                self._in_qupath(add.outlines)[order],
+                add.classes[order],
+                readings,
+            ),
             outcome.ledger.to_text(),
             self._annotated({zone.region.id: row for zone, row in zip(zones, rows, strict=False)}),
         )

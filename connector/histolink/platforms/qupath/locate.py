@@ -186,7 +186,8 @@ def with_project_stains(profile: Profile, stains: str | None) -> Profile:
         ):
             values = [float(part.replace(",", ".")) for part in stated[key].split()]
             if getattr(profile, name) is None and not np.allclose(values, default, atol=0.005):
-                settings[name] = [max(value, 0) for value in values]
+                # QuPath drops digits each time it saves, which must not look like a change of stains.
+                settings[name] = [round(max(value, 0), 4) for value in values]
         return with_settings(profile, settings)
     except (KeyError, ValueError, AttributeError) as error:
         raise SlideError(f"its stains in the project cannot be used: {error}") from error

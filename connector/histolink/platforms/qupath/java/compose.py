@@ -77,8 +77,8 @@ class Composer:
     """Takes None, `str`, `bytes` (block data), `list` (an array of objects), float32 or uint8 arrays and the above."""
 
     def __init__(self) -> None:
-        self.pieces: list[bytes | Array] = []
-        self.size = 0
+        self._pieces: list[bytes | Array] = [scan.MAGIC]
+        self._size = len(scan.MAGIC)
         self._handles = scan.FIRST_HANDLE
         self._classes: dict[JavaClass, Shared] = {}
 
@@ -153,10 +153,15 @@ class Composer:
         return self.write_raw(b"".join(map(self.encode, values)))
 
     def write_raw(self, data: bytes | Array) -> tuple[int, int]:
-        self.pieces.append(data)
-        self.size += len(data)
-        return self.size - len(data), self.size
+        self._pieces.append(data)
+        self._size += len(data)
+        return self._size - len(data), self._size
 
     def share(self, value: Any) -> Shared:
         self.write(value)
         return self._last
+
+    def finish(self) -> scan.Stream:
+        """All that was written."""
+        self._pieces = [b"".join(map(memoryview, self._pieces))]  # type: ignore[arg-type]
+        return scan.scan(self._pieces[0])

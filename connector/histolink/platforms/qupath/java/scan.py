@@ -11,7 +11,7 @@ import numpy as np
 from histolink.arrays import Array, kernel
 
 MAGIC = b"\xac\xed\x00\x05"
-NULL, REFERENCE, CLASS_DESCRIPTOR, OBJECT, STRING, ARRAY, CLASS, BLOCK, END_BLOCK, RESET = range(0x70, 0x7A)
+NULL, REFERENCE, CLASS_DESCRIPTOR, OBJECT, STRING, ARRAY, CLASS, BLOCK, END_BLOCK = range(0x70, 0x79)
 LONG_BLOCK, LONG_STRING, PROXY_DESCRIPTOR, ENUM = 0x7A, 0x7C, 0x7D, 0x7E
 FIRST_HANDLE = 0x7E0000
 WRITES_MORE, SERIALIZABLE, EXTERNALIZABLE, BLOCK_DATA = 1, 2, 4, 8
@@ -157,9 +157,6 @@ def _scan(data: Array, tokens: Array, classes: Array) -> tuple[int, int, int, in
             if task == _EXTRAS and tag in (BLOCK, LONG_BLOCK):
                 width = 1 if tag == BLOCK else 4
                 position += width + number_at(data, position, width)
-                continue
-            if is_top and tag == RESET:
-                handle_count = 0
                 continue
             if count == len(tokens):
                 return _FULL, position, 0, 0

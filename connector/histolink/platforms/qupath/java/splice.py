@@ -5,6 +5,8 @@ or a reference to it, is written as the definition: a kept object may share a cl
 removed one.
 """
 
+from collections.abc import Callable
+
 import numpy as np
 
 from histolink.arrays import Array, kernel
@@ -15,18 +17,16 @@ from histolink.platforms.qupath.java.scan import (
     END,
     ENUM,
     FIRST_HANDLE,
-    LARGEST_STREAM,
     LINK,
     OBJECT,
     REFERENCE,
-    RESET,
     START,
     Stream,
     StreamError,
-    scan,
 )
 
 _STACK = 1 << 14
+_FINISHED, _TOO_DEEP = -1, -2
 
 
 @kernel
@@ -43,16 +43,19 @@ def _first_from(table: Array, position: int) -> int:
 
 
 @kernel
-def _copy(data: Array, tokens: Array, edits: Array, length: int, out: Array) -> int:
-    """Write `data[:length]` with its edits into `out`, and return the size; -1 if it nests too deeply."""
-    handles = np.zeros(len(tokens), np.int32)
-    # A frame is a range still to be copied: position, stop, next token, next edit. One with stop -1 instead
-    # marks the moment, just after its class, at which an object gets its handle.
-    stack = np.empty((_STACK + 2, 4), np.int64)
-    position, stop, token, edit = 0, length, 0, 0
-    depth = written = 0
-    next_handle = FIRST_HANDLE
-    while depth < _STACK:
+def _copy(
+    data: Array, tokens: Array, handles: Array, edits: Array, place: Array, stack: Array, out: Array, tally: Array
+) -> int:
+    """Copy a range of one stream to `out`, until it ends or meets an edit. Returns the edit's row, or why it stopped.
+
+    `place` is the position, stop, next token, next edit and stack depth, and `tally` the bytes written and
+    the next handle; both are left as they stand, so that the copy can go on. A frame on the stack is a range
+    still to be copied; one with stop -1 marks the moment, just after its class, when an object gets its handle.
+    """
+    position, stop, token, edit, depth = place[0], place[1], place[2], place[3], place[4]
+    written, next_handle = tally[0], tally[1]
+    outcome = _TOO_DEEP
+    while depth < len(stack) - 3:
         token_at = tokens[token, START] if token < len(tokens) else stop
         edit_at = edits[edit, 0] if edit < len(edits) else stop
         until = min(token_at, edit_at, stop)
@@ -66,18 +69,18 @@ def _copy(data: Array, tokens: Array, edits: Array, length: int, out: Array) -> 
                 handles[stack[depth, 2]] = next_handle
                 next_handle += 1
             if depth == 0:
-                return written
+                outcome = _FINISHED
+                break
             depth -= 1
             position, stop, token, edit = stack[depth, 0], stack[depth, 1], stack[depth, 2], stack[depth, 3]
             continue
         if position == edit_at:
-            resume = edits[edit, 1]
-            stack[depth, 0], stack[depth, 1], stack[depth, 3] = resume, stop, edit + 1
-            stack[depth, 2] = _first_from(tokens, resume)
-            depth += 1
-            position, stop, edit = edits[edit, 2], edits[edit, 3], len(edits)
-            token = _first_from(tokens, position)
-            continue
+            position, token = edits[edit, 1], _first_from(tokens, edits[edit, 1])
+            edit += 1
+            if edits[edit - 1, 2] == edits[edit - 1, 3]:
+                continue
+            outcome = edit - 1
+            break
 
         target = tokens[token, LINK] if data[position] == REFERENCE else token
         after, end = tokens[token, AFTER], tokens[token, END]
@@ -106,24 +109,37 @@ def _copy(data: Array, tokens: Array, edits: Array, length: int, out: Array) -> 
         else:
             handles[target] = next_handle
             next_handle += 1
-    return -1
+    place[0], place[1], place[2], place[3], place[4] = position, stop, token, edit, depth
+    tally[0], tally[1] = written, next_handle
+    return int(outcome)
 
 
-def splice(stream: Stream, additions: list[bytes | Array], edits: Array) -> Array:
+def splice(stream: Stream, additions: Stream, edits: Array) -> Array:
     """The stream with each edit's bytes (start, end) replaced by those of the additions (start, end).
 
-    The additions are the items of a stream of their own, in pieces. Edits cover whole items and do not
-    overlap; those at one position are applied in the order given.
+    Edits cover whole items and do not overlap; those at one position are applied in the order given.
     """
-    length = len(stream.data)
-    pieces = [stream.data, np.array([RESET], np.uint8), *(np.frombuffer(piece, np.uint8) for piece in additions)]
-    if sum(map(len, pieces)) > LARGEST_STREAM:
-        raise StreamError("it would be larger than 2 GB")
-    both = scan(np.concatenate(pieces))
-    edits = np.asarray(edits, np.int64).reshape(-1, 4) + np.array([0, 0, length + 1, length + 1])
+    edits = np.asarray(edits, np.int64).reshape(-1, 4)
+    edits = edits[np.lexsort((edits[:, 1], edits[:, 0]))]
     # Nothing is defined twice, but a reference can be longer than the definition whose place it takes.
-    out = np.empty(len(both.data) + 5 * len(both.tokens), np.uint8)
-    size = _copy(both.data, both.tokens, edits[np.lexsort((edits[:, 1], edits[:, 0]))], length, out)
-    if size < 0:
-        raise StreamError("its objects are nested too deeply")
-    return out[:size]
+    out = np.empty(sum(len(source.data) + 5 * len(source.tokens) for source in (stream, additions)), np.uint8)
+    tally = np.array([0, FIRST_HANDLE], np.int64)
+
+    def copier(source: Stream, own_edits: Array) -> Callable[[Array], int]:
+        handles, stack = np.zeros(len(source.tokens), np.int32), np.empty((_STACK, 4), np.int64)
+
+        def copy(place: Array) -> int:
+            if (
+                outcome := _copy(source.data, source.tokens, handles, own_edits, place, stack, out, tally)
+            ) == _TOO_DEEP:
+                raise StreamError("its objects are nested too deeply")
+            return outcome
+
+        return copy
+
+    copy_old, copy_new = copier(stream, edits), copier(additions, edits[:0])
+    place = np.array([0, len(stream.data), 0, 0, 0], np.int64)
+    while (edit := copy_old(place)) != _FINISHED:
+        start, stop = edits[edit, 2:].tolist()
+        copy_new(np.array([start, stop, _first_from(additions.tokens, start), 0, 0], np.int64))
+    return out[: tally[0]]

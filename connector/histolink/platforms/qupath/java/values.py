@@ -98,7 +98,7 @@ class Cursor:
     def read(self) -> Item:
         data, start = self.reader.bytes, self.position
         tag = data[start]
-        if tag in (scan.NULL, scan.RESET):
+        if tag == scan.NULL:
             self.position += 1
             return Item(None, start, self.position)
         if tag in (scan.BLOCK, scan.LONG_BLOCK):
