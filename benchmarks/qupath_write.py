@@ -17,14 +17,11 @@ import shapely
 
 import histolink
 from histolink.cells import Cells
-from histolink.platforms.ledger import Ledger
 from histolink.platforms.qupath.image import Image
 from histolink.platforms.qupath.native_store import NativeStore
 from histolink.platforms.qupath.objects import READINGS
 from histolink.platforms.qupath.project import Project
 from histolink.platforms.qupath.stores import push
-from histolink.platforms.reconcile import Plan
-from histolink.regions import DrawnRegions
 from histolink.results.geojson import QUPATH_CLASSES
 from histolink.segment.stars import DIRECTIONS
 from histolink.slides.synthetic import write_pyramid
@@ -55,10 +52,9 @@ def natively(project: Path, cells: Cells, fingerprint: str = "new") -> None:
     """All that a sync does to the project: read, reconcile, back up, write, read back and rename."""
     opened, store = Project(project), NativeStore()
     data = store.read(opened.entries[0])
-    image = Image(data, (0, 0), _MPP, is_scored=True)
-    zoning = DrawnRegions(image.regions, (), lambda _: 0.0)
-    plan = Plan(Ledger.from_text(data.ledger), image.present, zoning, fingerprint, image.rows)
-    push(store, opened, opened.entries[0], image, plan.finish(cells, image.store, "er", _MPP), zoning.zones, [])
+    image = Image(data, (0, 0), _MPP)
+    plan = image.plan((), fingerprint)
+    push(store, opened, opened.entries[0], image, plan.finish(cells, image.store, "er", _MPP), plan, [])
 
 
 def with_paquo(project: Path, cells: Cells) -> float:

@@ -8,6 +8,7 @@ from hypothesis import settings
 from histolink.cli import main
 from support import Result, save_field, tissue
 
+pytest_plugins = ["cytomine_support"]
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 

@@ -214,10 +214,20 @@ def test_pull_writes_a_dataset_of_corrected_nuclei(mrxs, mixed, tmp_path, qupath
     assert ",er,True,'=Dr A," in (result.folder / "manifest.csv").read_text()
 
 
+def test_pull_leaves_out_what_has_not_been_synced(check, slide, tmp_path, qupath):
+    check(builder(slide, (512, 512)))
+    Pathologist(tmp_path / "project").move("box", shapely.box(0, 0, 512, 512))
+    [field] = read_dataset(qupath("pull", tmp_path / "project", "-o", tmp_path / "dataset").folder)
+    assert field.pixels().shape == (260, 340, 3)
+
+
 def test_pull_replaces_only_its_own_unchanged_folder(check, slide, tmp_path, qupath):
     check(builder(slide, (512, 512)))
     arguments = "pull", tmp_path / "project", "-o", tmp_path / "dataset"
     assert qupath(*arguments).status == qupath(*arguments).status == 0
+    before = snapshot(tmp_path / "dataset")
+    slide.unlink()
+    assert (qupath(*arguments).status, snapshot(tmp_path / "dataset")) == (1, before)
     (tmp_path / "dataset" / "notes.txt").write_text("mine")
     assert (qupath(*arguments).status, (tmp_path / "dataset" / "notes.txt").exists()) == (2, True)
 

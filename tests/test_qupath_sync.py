@@ -3,6 +3,7 @@
 import json
 import shutil
 from collections import Counter
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -182,6 +183,20 @@ def test_a_nucleus_in_overlapping_regions_is_pushed_once(person, sync, drawn):
     ]
 
 
+def test_a_nucleus_outlined_a_hair_apart_on_another_machine_is_not_pushed_twice(person, sync, drawn, monkeypatch):
+    sync()
+    original = Analysis.nuclei
+
+    def shifted(*arguments):
+        return ((core, replace(cells, outlines=cells.outlines + 0.05)) for core, cells in original(*arguments))
+
+    monkeypatch.setattr(Analysis, "nuclei", shifted)
+    other = shapely.box(200, 200, 500, 500)
+    person.draw("other", other)
+    sync(fresh=True)
+    assert_same_nuclei(person.centres, inside(drawn, LEFT | other))
+
+
 def correct(person, drawn):
     """Delete one nucleus, reclassify one, reshape one, name one, call one stroma and add one."""
     middle = [row for row, item in person.detections.items() if LEFT.buffer(-30).contains(item.roi.shape)]
@@ -286,8 +301,78 @@ def test_classes_choose_regions_and_ignore_is_cut_out(person, sync, drawn):
         ("right", True),
         ("all", True),
     ]
-    assert_same_nuclei(person.centres, inside(drawn, RIGHT - hole))
-    assert person.annotation("left")[1].measurements == person.annotation("left")[1].metadata == {}
+    assert_same_nuclei(person.centres, inside(drawn, LEFT | (RIGHT - hole)))
+
+
+def test_regions_that_are_not_chosen_stay_as_they_are(person, sync, analysed):
+    sync()
+    before, left = snapshot(person.project), person.annotation("left")[1]
+    assert "classes are: (none)" in sync("--roi-class", "typo").out
+    assert snapshot(person.project) == before
+    person.draw("right", RIGHT, "Invasive")
+    assert [row["region"] for row in sync("--roi-class", "Invasive").rows] == ["right", "all"]
+    assert (person.annotation("left")[1], len(person.children("left"))) == (left, left.measurements[f"{PREFIX}Nuclei"])
+    sync(fresh=True)
+    assert len(analysed) == 2
+
+
+def test_deletions_survive_a_region_that_is_replaced_before_the_next_sync(person, sync):
+    cells = int(sync().row()["cells"])
+    person.edit(remove=[1, 2, 3])
+    person.delete_keeping_children("left")
+    person.draw("merged", LEFT)
+    assert int(sync().row()["cells"]) == cells - 3
+
+
+def test_deleting_most_nuclei_is_flagged_with_the_way_back(person, sync):
+    sync()
+    person.edit(remove=list(person.detections))
+    result = sync()
+    assert (result.row()["cells"], "mostly_corrected" in result.row()["flags"]) == ("0", True)
+    assert "--forget-deletions" in result.out
+
+
+def test_an_added_nucleus_still_counts_once_it_has_measurements(person, sync, drawn):
+    sync()
+    person.edit(add=[detection(gap(drawn), "3+")])
+    expected = sync().row()
+    person.edit(replace={0: detection(gap(drawn), "3+", measurements={"Circularity": 1})})
+    assert sync().row() == expected
+
+
+def test_several_marks_on_one_nucleus_count_once(person, sync):
+    expected = counts(sync().row()) - Counter({"Negative": 1}) + Counter({"3+": 1})
+    row = next(row for row, item in person.detections.items() if item.class_name == "Negative")
+    shape = person.change(row, class_name="1+").roi.shape
+    for name, mark in enumerate((shape.buffer(1), shape.buffer(1), shape.centroid)):
+        person.draw(str(name), mark, "3+")
+    assert counts(sync().row()) == expected
+
+
+def test_an_outline_corrected_before_scoring_takes_the_models_grade(person, sync):
+    expected = counts(sync().row())
+    sync("--marker", "none")
+    for row in (1, 2, 3):
+        person.change(row, shape=person.hierarchy.describe(row).roi.shape.buffer(1))
+    assert counts(sync().row()) == counts(sync(fresh=True).row()) == expected
+
+
+def test_corrections_copied_from_another_image_do_not_count(person, sync):
+    expected = counts(sync().row())
+    copy = detection(
+        shapely.Point(100, 100).buffer(8), "3+", "415701c0-0001-8000-8000-000000000001", {f"{PREFIX}DAB": 1}
+    )
+    person.edit(add=[copy])
+    row = sync().row()
+    assert (counts(row), "other_detections" in row["flags"]) == (expected, True)
+
+
+def test_scores_of_what_is_gone_are_marked_stale(person, sync):
+    blank = person.path.read_bytes()
+    sync()
+    person.path.write_bytes(blank)
+    person.edit(remove=[0])
+    assert "stale" in sync().row()["flags"]
 
 
 def test_the_marker_is_remembered_and_none_gives_outlines(slide, tmp_path, qupath):

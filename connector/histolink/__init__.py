@@ -8,6 +8,9 @@ from histolink.errors import HistolinkError, InputError, SlideError
 if TYPE_CHECKING:
     from histolink.batch import prelabel
     from histolink.demonstration import demo
+    from histolink.platforms.cytomine.check import cytomine_check
+    from histolink.platforms.cytomine.pull import cytomine_pull
+    from histolink.platforms.cytomine.sync import cytomine_sync
     from histolink.platforms.qupath.create import qupath_create
     from histolink.platforms.qupath.pull import qupath_pull
     from histolink.platforms.qupath.sync import qupath_sync
@@ -23,6 +26,9 @@ __all__ = [
     "Run",
     "Score",
     "SlideError",
+    "cytomine_check",
+    "cytomine_pull",
+    "cytomine_sync",
     "demo",
     "prelabel",
     "qupath_create",
@@ -36,6 +42,9 @@ _HOMES = {
     "Profile": "profile",
     "Run": "runs",
     "Score": "score",
+    "cytomine_check": "platforms.cytomine.check",
+    "cytomine_pull": "platforms.cytomine.pull",
+    "cytomine_sync": "platforms.cytomine.sync",
     "demo": "demonstration",
     "prelabel": "batch",
     "qupath_create": "platforms.qupath.create",

@@ -19,8 +19,13 @@ CLASS_COLOURS = ((40, 90, 255), (0, 190, 70), (255, 205, 0), (235, 20, 20), (0, 
 MACHINE, READER = range(2)
 ORIGINS = ("machine", "reader")
 
+DOT_UM = 3.0
+"""The radius given to a nucleus that someone marked with a point."""
+
 _SIZES = ("area_um2", "confidence", "sharpness")
 _STAINS = ("dab", "dab_published", "dab_nucleus", "dab_around", "haematoxylin")
+READINGS = _SIZES + _STAINS
+"""The measurements that a platform keeps for us. Stored records depend on their order."""
 _VERTICES = 32
 
 

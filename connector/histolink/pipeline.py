@@ -111,8 +111,14 @@ class Analysis:
         area_mm2 = slide.bounds.width * slide.bounds.height * math.prod(self.mpp) / 1e6
         self._is_field = slide.is_plain and area_mm2 <= LARGEST_FIELD_MM2
         self.stains = self._stains()
-        self.zoning = self._zoning(regions)
-        self._tally = Tally(self.zoning, settings.marker, settings.profile, self.mpp)
+        self.set_regions(regions, settings.roi_classes)
+
+    def set_regions(self, regions: Sequence[Region] | None, chosen: Sequence[str]) -> None:
+        """Start counting afresh, in these regions."""
+        self.zoning: Zoning = (
+            self.zones_without_regions() if regions is None else DrawnRegions(regions, chosen, self._tissue.area_mm2)
+        )
+        self._tally = Tally(self.zoning, self.settings.marker, self.settings.profile, self.mpp)
 
     def read(self, box: Box) -> Pixels:
         return self.view.read(box, self._white)
@@ -154,16 +160,13 @@ class Analysis:
             return clear
         return [pixels for pixels, *_ in cellular or examined]
 
-    def _zoning(self, regions: Sequence[Region] | None) -> Zoning:
-        settings = self.settings
-        if regions is None and self._is_field:
-            area = self._tissue.area_mm2(self.slide.bounds.polygon)
+    def zones_without_regions(self) -> Zoning:
+        settings, whole = self.settings, self.slide.bounds.polygon
+        if self._is_field:
             return WholeField(
-                self.slide.bounds.polygon, area, is_tumour=settings.field_is_tumour or settings.all_tumour
+                whole, self._tissue.area_mm2(whole), is_tumour=settings.field_is_tumour or settings.all_tumour
             )
-        if regions is None:
-            return TissuePieces(self._tissue, is_tumour=settings.all_tumour)
-        return DrawnRegions(regions, settings.roi_classes, self._tissue.area_mm2)
+        return TissuePieces(self._tissue, is_tumour=settings.all_tumour)
 
     def _analyse_tile(self, core: Box) -> Cells:
         box, view = core.grown(HALO), self.view

@@ -28,6 +28,8 @@ class Region:
     is_core: bool = False
     """A core of a tissue microarray: one patient's, among many others' and controls."""
     patient: str = ""
+    is_listed: bool = True
+    """If not, it gets no zone, and only shapes the others."""
 
 
 @dataclass(frozen=True)
@@ -108,7 +110,7 @@ def is_ignored(class_name: str) -> bool:
     return class_name.lower().startswith("ignore")
 
 
-def _is_tumour_by_default(region: Region) -> bool:
+def is_tumour_by_default(region: Region) -> bool:
     """`Tumor: DCIS` is not, nor is a region with no class that someone named Control."""
     label = region.class_name or region.name
     return has_class(region, TUMOUR_CLASSES) and not _NEVER_TUMOUR.search(label)
@@ -138,13 +140,13 @@ class DrawnRegions:
         shapes = np.array([region.shape for region in regions], object)
         cores = np.array([region.is_core for region in regions], bool)
         tumour = np.array(
-            [has_class(region, chosen) if chosen else _is_tumour_by_default(region) for region in regions], bool
+            [has_class(region, chosen) if chosen else is_tumour_by_default(region) for region in regions], bool
         )
-        other = ~tumour & np.array([not _is_tumour_by_default(region) for region in regions], bool)
+        other = ~tumour & np.array([not is_tumour_by_default(region) for region in regions], bool)
         ignored = ~tumour & np.array([is_ignored(region.class_name) for region in regions], bool)
         areas, neighbours = shapely.area(shapes), shapely.STRtree(shapes)
         zones = []
-        for index in np.flatnonzero(~ignored).tolist():
+        for index in np.flatnonzero(~ignored & np.array([region.is_listed for region in regions], bool)).tolist():
             shape, is_tumour = shapes[index], bool(tumour[index])
             near = neighbours.query(shape, "intersects")
             smaller = near[areas[near] <= areas[index]]
@@ -181,5 +183,12 @@ class DrawnRegions:
         near = self._tree.query(shapely.box(*centres.min(axis=0), *centres.max(axis=0)))
         near = near[np.argsort(self._order[near])]
         # The nudge gives a centre exactly on a shared border to one side only.
-        places, nuclei = np.nonzero(shapely.contains_xy(self._shapes[near, None], *(centres + 1e-6).T))
-        return nuclei, near[places]
+        xs, ys = (centres + 1e-6).T
+        by_x = np.argsort(xs, kind="stable")
+        spans = np.searchsorted(xs[by_x], shapely.bounds(self._shapes[near])[:, ::2])
+        strips = [np.sort(by_x[start:stop]) for start, stop in spans]
+        inside = [
+            rows[shapely.contains_xy(shape, xs[rows], ys[rows])]
+            for shape, rows in zip(self._shapes[near], strips, strict=True)
+        ]
+        return np.concatenate([np.empty(0, int), *inside]), np.repeat(near, [len(rows) for rows in inside])

@@ -4,7 +4,7 @@ import hashlib
 import json
 import logging
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from functools import partial
@@ -48,22 +48,26 @@ class Run:
     def attempt(self, slide: str, work: Callable[[], str]) -> None:
         """Do one slide's work, and log the summary that it returns."""
         try:
-            summary = work()
+            outcome = work()
         except HistolinkError as error:
             # The traceback would keep the slide's pixels alive.
             error.__cause__ = error.__context__ = None
             self.failures.append(Failure(slide, error.with_traceback(None)))
-            summary = "failed"
+            outcome = f"failed: {error}"
         else:
             self.done.append(slide)
-        _log.info("%s: %s", slide, summary)
+        _log.info("%s: %s", slide, outcome)
 
 
 def fingerprint(*inputs: object) -> str:
     return hashlib.sha256(ascii(inputs).encode()).hexdigest()
 
 
-def _summary(record: Record) -> str:
+def scores_csv(rows: Iterable[Row]) -> bytes:
+    return csv_bytes(_COLUMNS, rows)
+
+
+def summary(record: Record) -> str:
     row = record["rows"][-1]
     parts = [LABELS[row["marker"]], f"{row['cells']:,} nuclei"]
     if row["percent_positive"] is not None:
@@ -77,8 +81,8 @@ def _summary(record: Record) -> str:
 def _finish(results: ResultFolder, description: Record, failures: list[Record]) -> None:
     """Summarise every finished slide in the folder, from this run or an earlier one."""
     records: dict[str, Record] = {key: record for key, record in results.records().items() if record["finished"]}
-    for failure in failures:
-        for row in records.get(failure["slide"], {}).get("rows", []):
+    for key in description["stale"]:
+        for row in records.get(key, {}).get("rows", []):
             row["flags"].append("stale")
     shown = (results.path / key / FIGURES for key in list(records)[:MOST_SLIDES_IN_DETAIL])
     figures = {path.parent.name: json.loads(path.read_bytes()) for path in shown if path.is_file()}
@@ -87,7 +91,7 @@ def _finish(results: ResultFolder, description: Record, failures: list[Record]) 
     }
     results.finish(
         description | {"slides": slides, "failures": failures},
-        csv_bytes(_COLUMNS, (row for record in records.values() for row in record["rows"])),
+        scores_csv(row for record in records.values() for row in record["rows"]),
         render_report(list(records.values()), figures, failures),
     )
 
@@ -99,8 +103,12 @@ def run_slides(
     description: Record,
     *,
     progress: bool,
+    all_of: str | None = None,
 ) -> Run:
-    """`work` takes a source and its key, and returns its record, or the reason why it has none."""
+    """`work` takes a source and its key, and returns its record, or the reason why it has none.
+
+    `all_of` starts the places of which the sources are all that there are.
+    """
     started = time.perf_counter()
     description = {"started": datetime.now(UTC).isoformat(timespec="seconds")} | description
     run = Run(output, [], [], [])
@@ -110,7 +118,7 @@ def run_slides(
         if isinstance(record, str):
             return record
         run.scores.extend(record["rows"])
-        return _summary(record)
+        return summary(record)
 
     with ResultFolder(output) as results:
         keys = results.assign_keys(sources)
@@ -118,12 +126,16 @@ def run_slides(
         for source in slide_bar(sources, shown=progress):
             run.attempt(keys[source], partial(summarised, source))
         places = {key: source.place for source, key in keys.items()}
-        # An earlier failure matters only while that slide's older result is still here.
-        untried = results.records().keys() - places
-        failures = [failure for failure in previous.get("failures", []) if failure["slide"] in untried]
-        failures += [
+        failures = [
             {"slide": failed.slide, "source": places[failed.slide], "cause": str(failed.error)}
             for failed in run.failures
         ]
-        _finish(results, description | {"seconds": round(time.perf_counter() - started, 3)}, failures)
+        fresh = {row["slide"] for row in run.scores}
+        stale = [
+            key
+            for key, record in results.records().items()
+            if key not in fresh
+            and (key in places or key in previous.get("stale", ()) or record["source"].startswith(all_of or "\0"))
+        ]
+        _finish(results, description | {"seconds": round(time.perf_counter() - started, 3), "stale": stale}, failures)
     return run

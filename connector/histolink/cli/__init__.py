@@ -6,7 +6,7 @@ import sys
 from collections.abc import Sequence
 
 from histolink import __version__
-from histolink.cli import demo, prelabel, qupath
+from histolink.cli import cytomine, demo, prelabel, qupath
 from histolink.cli.console import ConsoleHandler
 from histolink.errors import HistolinkError, SlideError
 
@@ -19,13 +19,19 @@ def _parser() -> argparse.ArgumentParser:
     )
     parser.add_argument("--version", action="version", version=f"histolink {__version__}")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
-    for command in (demo, prelabel, qupath):
+    for command in (demo, prelabel, qupath, cytomine):
         command.add_to(commands)
     return parser
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    options = vars(_parser().parse_args(arguments))
+    parser = _parser()
+    known, unknown = parser.parse_known_args(arguments)
+    options = vars(known)
+    if not options.pop("takes_any_words", False) and unknown:
+        # Only options are named, since the word after a misspelt one may be a key.
+        names = [word.partition("=")[0] for word in unknown if word.startswith("-")]
+        parser.error(f"unrecognised {'options: ' + ' '.join(names) if names else 'arguments'}")
     run, quiet = options.pop("run"), options.pop("quiet")
     log, handler = logging.getLogger("histolink"), ConsoleHandler()
     log.addHandler(handler)

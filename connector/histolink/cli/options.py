@@ -18,6 +18,12 @@ def add_roi_class(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--roi-class", dest="roi_classes", action="append", default=[], metavar="NAME", help=summary)
 
 
+def add_sync_options(parser: argparse.ArgumentParser, default_folder: str) -> None:
+    parser.add_argument("-o", "--output", metavar="OUT", help=f"the result folder (default: {default_folder})")
+    parser.add_argument("--dry-run", action="store_true", help="print the plan and write nothing")
+    parser.add_argument("--forget-deletions", action="store_true", help="bring back the nuclei that people deleted")
+
+
 def add_mpp(parser: Any) -> None:
     parser.add_argument("--mpp", help="µm per pixel, as in 0.25 or 0.25x0.5; overrides the stated size")
 

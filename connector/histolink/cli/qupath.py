@@ -3,7 +3,7 @@ from typing import Any
 
 import histolink
 from histolink.cli.console import conclude
-from histolink.cli.options import add_analysis_options, add_command, add_mpp, add_roi_class
+from histolink.cli.options import add_analysis_options, add_command, add_mpp, add_roi_class, add_sync_options
 
 
 def _add_project(parser: argparse.ArgumentParser) -> None:
@@ -36,9 +36,7 @@ def add_to(commands: Any) -> None:
     actions = parser.add_subparsers(title="actions", metavar="ACTION", required=True)
     sync = add_command(actions, "sync", "Analyse a project's annotations and write nuclei and scores into it.", _sync)
     _add_project(sync)
-    sync.add_argument("-o", "--output", metavar="OUT", help="the result folder (default: PROJECT-histolink, beside it)")
-    sync.add_argument("--dry-run", action="store_true", help="print the plan and write nothing")
-    sync.add_argument("--forget-deletions", action="store_true", help="bring back the nuclei that people deleted")
+    add_sync_options(sync, "PROJECT-histolink, beside it")
     add_analysis_options(sync)
 
     pull = add_command(actions, "pull", "Write regions and corrected nuclei as a dataset folder.", _pull)

@@ -18,13 +18,27 @@ from histolink.errors import SlideError
 
 FORMAT_VERSION = 1
 
-PUSHED, OUTDATED, DELETED = range(3)
-"""An outdated nucleus came from other settings, and is still there only because a person changed it."""
+PUSHED, OUTDATED, DELETED, PENDING = range(4)
+"""An outdated nucleus came from other settings, and is still there only because a person changed it.
+
+A pending one was about to be sent, and may never have arrived.
+"""
 
 ENTRY = np.dtype(
-    [("key", "<u8"), ("centre", "<f4", 2), ("radius", "<f2"), ("class", "u1"), ("state", "u1"), ("parent", "<i4")]
+    [
+        ("key", "<u8"),
+        ("centre", "<f4", 2),
+        ("radius", "<f2"),
+        ("class", "u1"),
+        ("grade", "u1"),
+        ("state", "u1"),
+        ("parent", "<i4"),
+    ]
 )
-"""`key` is the nucleus's id and the hash of its outline and class. `parent` indexes the regions, or is -1."""
+"""`key` is the nucleus's id and the hash of its outline and class. `parent` indexes the regions, or is -1.
+
+`class` is what it was pushed as, and `grade` what the latest model finds at its place.
+"""
 
 
 def pack(arrays: dict[str, Any]) -> bytes:

@@ -10,6 +10,7 @@ import numpy as np
 import shapely
 
 from histolink.arrays import Array
+from histolink.cells import DOT_UM
 from histolink.regions import Zone
 from histolink.results.files import csv_bytes
 from histolink.slides.slide import Box, Slide
@@ -76,7 +77,7 @@ class DatasetWriter:
         classes[marked], origins[marked] = classes[is_point][points], "reader"
         # A point on no outline is a missed nucleus, of which only the place is known.
         lone = np.setdiff1d(np.flatnonzero(is_point), np.flatnonzero(is_point)[points])
-        shapes[lone], keep[lone], origins[lone] = shapely.buffer(shapes[lone], 3 / mpp), True, "reader point"
+        shapes[lone], keep[lone], origins[lone] = shapely.buffer(shapes[lone], DOT_UM / mpp), True, "reader point"
         order = np.flatnonzero(keep)
         order = order[np.lexsort([-shapely.area(shapes[order]), origins[order] == "reader"])]
         instances = np.zeros(size, np.int32)

@@ -47,6 +47,11 @@ def _draw(pixels: Pixels, rings: Any, colour: tuple[int, int, int], thickness: i
     cv2.polylines(pixels, fixed, True, colour, thickness, cv2.LINE_AA, shift=4)
 
 
+def draw_cells(pixels: Pixels, outlines: Array, classes: Array, thickness: int = 1) -> None:
+    for kind, colour in enumerate(CLASS_COLOURS):
+        _draw(pixels, outlines[classes == kind], colour, thickness)
+
+
 class Figures:
     def __init__(self, analysis: Analysis) -> None:
         self._analysis = analysis
@@ -116,8 +121,7 @@ class Figures:
             self._analysis.read(field.box), None, fx=_FIELD_ZOOM, fy=_FIELD_ZOOM, interpolation=cv2.INTER_CUBIC
         )
         outlines = (field.cells.outlines / view.scale - field.box[:2]) * _FIELD_ZOOM
-        for kind, colour in enumerate(CLASS_COLOURS):
-            _draw(pixels, outlines[field.cells.classes == kind], colour, 1)
+        draw_cells(pixels, outlines, field.cells.classes)
         x, y = (view.scale * field.box[:2]).round().astype(int).tolist()
         return {"picture": _data_uri(pixels), "x": x, "y": y, "width_um": round(field.box.width * view.mpp[0])}
 

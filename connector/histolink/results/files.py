@@ -48,7 +48,7 @@ def file_digest(path: Path) -> str:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
-def _cell(value: object) -> object:
+def cell_text(value: object) -> object:
     if isinstance(value, list):
         return ";".join(value)
     if isinstance(value, float):
@@ -63,5 +63,5 @@ def csv_bytes(columns: Sequence[str], rows: Iterable[Mapping[str, object]]) -> b
     text = io.StringIO()
     writer = csv.writer(text)
     writer.writerow(columns)
-    writer.writerows([_cell(row.get(column)) for column in columns] for row in rows)
+    writer.writerows([cell_text(row.get(column)) for column in columns] for row in rows)
     return text.getvalue().encode(errors="replace")

@@ -19,7 +19,9 @@ MEANINGS = {
     "mpp_overridden": "--mpp differs by over 5% from the pixel size in the file.",
     "other_images_in_file": "The file holds several images, and only the largest was analysed.",
     "corrected": "People's corrections to the nuclei are counted.",
+    "mostly_corrected": "People changed or deleted most of the nuclei, which stay so under any model or profile.",
+    "readers_disagree": "Readers are evenly split over some nuclei, which keep the model's class.",
     "drawn_nuclei": "Nuclei drawn as annotations or points are counted here, but not in QuPath's own scores.",
     "other_detections": "Other tools' detections lie here. QuPath's own scores count them; these do not.",
-    "stale": "The latest attempt at this slide failed; this result is from an earlier run.",
+    "stale": "This result is from an earlier run: the latest failed, or found nothing to analyse.",
 }

@@ -153,7 +153,7 @@ class ResultFolder:
         previous = _read_record(self.path / RUN)
         _check_ours(self.path, _SUMMARIES, previous)
         shutil.rmtree(self._draft, ignore_errors=True)
-        carried = {"failures": previous.get("failures", []), "files": _present(self.path, _SUMMARIES)}
+        carried = {"stale": previous.get("stale", []), "files": _present(self.path, _SUMMARIES)}
         write_json(self.path / RUN, {"finished": False} | description | carried)
         for name in _SUMMARIES:
             (self.path / name).unlink(missing_ok=True)

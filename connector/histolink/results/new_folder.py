@@ -3,7 +3,7 @@
 import json
 import shutil
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -28,7 +28,7 @@ def _check_free(folder: Path, listing: str | None) -> None:
 
 
 @contextmanager
-def new_folder(folder: Path, kind: str | None = None) -> Iterator[Path]:
+def new_folder(folder: Path, kind: str | None = None, may_replace: Callable[[], bool] = lambda: True) -> Iterator[Path]:
     """A draft that becomes `folder`. With a `kind`, it lists its files, and may replace an unchanged one like it."""
     folder, listing = folder.resolve(), kind and f"{kind}.json"
     _check_free(folder, listing)
@@ -41,6 +41,8 @@ def new_folder(folder: Path, kind: str | None = None) -> Iterator[Path]:
             write_json(draft / listing, {"files": _digests(draft, listing)})
         _check_free(folder, listing)
         if folder.exists():
+            if any(folder.iterdir()) and not may_replace():
+                return
             folder.rename(scratch / "old")
         draft.rename(folder)
     finally:

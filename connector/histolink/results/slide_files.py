@@ -1,5 +1,6 @@
 """Counts a slide's nuclei and writes the files of its folder."""
 
+import base64
 import json
 import time
 from contextlib import closing
@@ -87,3 +88,9 @@ class SlideDraft:
         self.record |= {"fingerprint": fingerprint, "seconds": round(time.perf_counter() - started, 3)}
         results.commit(key, self.record)
         return self.record
+
+
+def heat_map(folder: Path) -> bytes:
+    """A finished slide's positivity heat map as JPEG, or without a marker its thumbnail."""
+    figures = json.loads((folder / FIGURES).read_bytes())
+    return base64.b64decode(figures.get("heat_map", figures["thumbnail"]).partition(",")[2])

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import logging
 import math
 from pathlib import Path
 
@@ -21,6 +22,8 @@ EIGHT_BIT = "int8.onnx"
 SHIPPED = Path(__file__).with_name("models") / "nuclei"
 
 _GPU_PROVIDERS = ("CUDAExecutionProvider", "ROCMExecutionProvider")
+
+_log = logging.getLogger(__name__)
 
 
 class BuiltinEngine:
@@ -42,6 +45,9 @@ class BuiltinEngine:
             self._ray_margin = float(settings["ray_margin"])
             self._min_logit = math.log(settings["threshold"] / (1 - settings["threshold"]))
             self._max_overlap = float(settings["max_overlap"])
+            if "CUDAExecutionProvider" in gpus:
+                # Finds the CUDA libraries where pip has installed them.
+                onnxruntime.preload_dlls()
             options = onnxruntime.SessionOptions()
             # Tiles run side by side, which scales better than threads within one tile.
             options.intra_op_num_threads = 1
@@ -52,6 +58,8 @@ class BuiltinEngine:
             raise InputError(f"{folder} is not a usable model folder: {error}") from error
         self.digest = hashlib.sha256(description + weights).hexdigest()
         self.device: str = self._session.get_providers()[0]
+        if gpus and self.device not in gpus:
+            _log.warning("ONNX Runtime found no usable GPU; its plain CPU package would be about three times faster")
 
     def detect(self, pixels: Pixels) -> Detections:
         logits, ray_map = self._session.run(None, {"pixels": cv2.cvtColor(pixels, cv2.COLOR_RGB2RGBA)[None]})

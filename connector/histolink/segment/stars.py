@@ -87,5 +87,5 @@ def suppress_overlaps(centres: Array, rays: Array, longest: Array, side: int, ma
 
 
 def outlines_of(centres: Array, rays: Array) -> Array:
-    """The N x RAYS x (x, y) vertices of stars."""
-    return np.asarray(centres[:, None, :] + rays[:, :, None] * DIRECTIONS)
+    """The N x RAYS x (x, y) vertices of stars, in double precision so that rounding is the same in any tile."""
+    return np.asarray(centres[:, None, :].astype(np.float64) + rays[:, :, None] * DIRECTIONS)

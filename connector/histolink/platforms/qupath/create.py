@@ -18,8 +18,6 @@ from histolink.platforms.qupath.native_store import NativeStore
 from histolink.platforms.qupath.project import PROJECT_FILE, Project, argb, to_uri, write_project
 from histolink.platforms.qupath.safety import FIRST_BACKUP
 from histolink.platforms.qupath.stores import push
-from histolink.platforms.reconcile import Plan
-from histolink.regions import DrawnRegions
 from histolink.results.folder import Record, ResultFolder
 from histolink.results.new_folder import new_folder
 from histolink.results.parquet import read_cells
@@ -107,16 +105,15 @@ def _fill(project: Project, number: int, record: Record, results: Path) -> str:
     entry.data_file.write_bytes(_regions_file(record, entry.builder, ids))
     data = store.read(entry)
     assert data is not None
-    image = Image(data, Box(**record["bounds"])[:2], record["mpp"], is_scored=marker != OUTLINES_ONLY)
-    zoning = DrawnRegions(image.regions, (), lambda _: 0.0)
+    image = Image(data, Box(**record["bounds"])[:2], record["mpp"])
+    plan = image.plan((), record["nuclei_fingerprint"])
+    zoning = plan.zoning
     found = Cells.join(
         [read_cells(results / record["key"] / name) for name in record["files"] if name.endswith(".parquet")]
     )
-    outcome = Plan(None, image.present, zoning, record["nuclei_fingerprint"], ids).finish(
-        found, image.store, marker, record["mpp"]
-    )
+    outcome = plan.finish(found, image.store, marker, record["mpp"])
     rows = dict(zip(ids, record["rows"], strict=False))
-    push(store, project, entry, image, outcome, zoning.zones, [rows[zone.region.id] for zone in zoning.zones])
+    push(store, project, entry, image, outcome, plan, [rows[zone.region.id] for zone in zoning.zones])
     (entry.folder / FIRST_BACKUP).unlink()
     return f"{len(outcome.add):,} nuclei in {len(zoning.zones)} regions"
 

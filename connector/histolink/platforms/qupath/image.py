@@ -2,7 +2,7 @@
 
 import math
 import uuid
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
 
@@ -10,9 +10,11 @@ import numpy as np
 import shapely
 
 from histolink.arrays import Array
-from histolink.cells import UNCLASSIFIED, Cells
+from histolink.cells import Cells
 from histolink.errors import UnsuitableSlideError
+from histolink.platforms.ledger import Ledger
 from histolink.platforms.outline_keys import Outlines, summarise
+from histolink.platforms.present import GRADES, LARGEST_NUCLEUS_UM2, NOT_COUNTED, Present, meaning_of
 from histolink.platforms.qupath.objects import (
     ANNOTATION,
     CORE,
@@ -23,17 +25,13 @@ from histolink.platforms.qupath.objects import (
     Changes,
     Detections,
     ImageData,
+    PathObject,
 )
-from histolink.platforms.reconcile import AS_FOUND, NOT_COUNTED, POSITIVE, Outcome, Present
-from histolink.regions import TUMOUR_CLASSES, Region, Zone, is_ignored
+from histolink.platforms.reconcile import Outcome, Plan
+from histolink.regions import Region, is_ignored
 from histolink.results.geojson import QUPATH_CLASSES
 from histolink.tally import Row
 
-LARGEST_NUCLEUS_UM2 = 500
-"""An annotation up to this size is a nucleus that someone drew, not a region."""
-
-_GRADES = {name.lower(): index for index, name in enumerate(QUPATH_CLASSES)} | {"positive": POSITIVE}
-_GRADES |= {"weak": 1, "moderate": 2, "strong": 3}
 _SCORES = {
     "area_mm2": "Tissue area mm^2",
     "cells": "Nuclei",
@@ -53,16 +51,6 @@ _SCORES = {
 _WORDS = {"marker": "Marker", "status": "Status", "flags": "Flags"}
 
 
-def meaning_of(class_name: str) -> int:
-    """A grade counts for tumour or for no kind of cell; `Stroma: 2+` is not a tumour cell."""
-    if not class_name:
-        return UNCLASSIFIED
-    *kinds, last = (part.strip() for part in class_name.lower().split(":"))
-    if kinds and kinds[0] not in TUMOUR_CLASSES:
-        return NOT_COUNTED
-    return _GRADES.get(last, AS_FOUND if last in TUMOUR_CLASSES else NOT_COUNTED)
-
-
 def has_regions(data: ImageData) -> bool:
     return bool((data.hierarchy.kinds <= CORE).any())
 
@@ -70,8 +58,12 @@ def has_regions(data: ImageData) -> bool:
 class Image:
     """`origin` is QuPath's, in level-0 pixels."""
 
-    def __init__(self, data: ImageData, origin: tuple[int, int], mpp: tuple[float, float], *, is_scored: bool) -> None:
-        self.data, self._origin, self._is_scored = data, np.array(origin, float), is_scored
+    def __init__(self, data: ImageData, origin: tuple[int, int], mpp: tuple[float, float]) -> None:
+        self.data, self._origin = data, np.array(origin, float)
+        self.ledger = Ledger.from_text(data.ledger) if data.ledger else None
+        self._meanings = np.array([meaning_of(name) for name in data.hierarchy.class_names], int)[
+            data.hierarchy.classes
+        ]
         self._largest_nucleus = LARGEST_NUCLEUS_UM2 / math.prod(mpp)
         hierarchy = data.hierarchy
         self.annotations = {row: hierarchy.describe(row) for row in np.flatnonzero(hierarchy.kinds <= CORE).tolist()}
@@ -108,11 +100,21 @@ class Image:
         return regions
 
     def _case_of(self, row: int) -> str:
-        """That of the microarray core that it lies under."""
-        while row >= 0 and self.data.hierarchy.kinds[row] != CORE:
-            row = self.data.hierarchy.parents[row]
-        metadata = self.annotations[row].metadata if row >= 0 else {}
+        """That of the microarray core that it is, or lies in."""
+        cores, tree = self._cores
+        middle = self.annotations[row].roi.shape.representative_point()
+        metadata: dict[str, str] = next((cores[index].metadata for index in tree.query(middle, "within")), {})
         return metadata.get("Case ID") or metadata.get("Unique ID") or ""
+
+    @cached_property
+    def _cores(self) -> tuple[list[PathObject], shapely.STRtree]:
+        cores = [item for item in self.annotations.values() if item.kind == CORE]
+        return cores, shapely.STRtree([core.roi.shape for core in cores])
+
+    def plan(self, chosen: Sequence[str], fingerprint: str | None = None, *, forget_deletions: bool = False) -> Plan:
+        """By default for the settings of the last sync."""
+        fingerprint = fingerprint or (self.ledger.fingerprint if self.ledger else "")
+        return Plan(self.ledger, self.present, self.regions, chosen, fingerprint, forget_deletions=forget_deletions)
 
     @cached_property
     def _geometry(self) -> tuple[Array, Array, Array]:
@@ -130,10 +132,11 @@ class Image:
     def _nuclei(self) -> tuple[Array, Array]:
         """The rows of what may be nuclei, and for those that are annotations or points, their shapes."""
         hierarchy = self.data.hierarchy
-        _, centres, areas = self._geometry
-        meanings = np.array([meaning_of(name) for name in hierarchy.class_names], int)[hierarchy.classes]
+        (hashes, centres, areas), meanings = self._geometry, self._meanings
         is_bare = (hierarchy.kinds == DETECTION) & ~hierarchy.has_other_measurements & (areas <= self._largest_nucleus)
         is_bare &= meanings != NOT_COUNTED
+        # One that a person added stays theirs when measurements are added to it.
+        is_bare |= (hierarchy.kinds == DETECTION) & np.isin(hashes, self.ledger.added if self.ledger else [])
         is_ours = (hierarchy.keys > 0) & (hierarchy.kinds >= DETECTION)
         rows = np.flatnonzero((is_ours | is_bare) & np.isfinite(centres).all(axis=1))
         drawn = []
@@ -141,7 +144,7 @@ class Image:
             shape = self._placed(item.roi.shape)
             if self._is_nucleus(row) and not (shape.is_empty or any(item.roi.plane[1:])):
                 # A point marks a nucleus only by giving it a grade; others are landmarks.
-                is_graded = meanings[row] in _GRADES.values()
+                is_graded = meanings[row] in GRADES.values()
                 drawn += [
                     (row, part) for part in ([shape] if shape.area else shapely.get_parts(shape) if is_graded else [])
                 ]
@@ -176,23 +179,13 @@ class Image:
             shapely.area(drawn[is_drawn]),
         )
         names, classes = hierarchy.class_names, hierarchy.classes[rows]
-        meanings = np.array([meaning_of(name) for name in names], int)[classes]
+        meanings = self._meanings[rows]
         is_ours = np.array([name in ("", *QUPATH_CLASSES) for name in names], bool)[classes]
         ids = np.full(len(hierarchy.kinds) + 1, "", object)
         ids[list(self.rows.values())] = list(self.rows)
 
         def readings(chosen: Array) -> dict[str, Array]:
             return dict(zip(READINGS, hierarchy.readings[rows[chosen]].T, strict=True))
-
-        def cells(chosen: Array) -> Cells:
-            outlines = hierarchy.outlines.select(rows[chosen]) + self._origin
-            found = Cells.unmeasured(
-                outlines, centres[chosen], meanings[chosen].astype(np.uint8), has_stains=self._is_scored
-            )
-            found.measurements.update(
-                {name: values for name, values in readings(chosen).items() if name in found.measurements}
-            )
-            return found
 
         def shapes(chosen: Array) -> Array:
             found = drawn[chosen]
@@ -204,11 +197,11 @@ class Image:
             hashes=hashes,
             classes=meanings,
             is_as_pushed=is_ours & ~hierarchy.is_marked[rows] & (hierarchy.kinds[rows] == DETECTION),
-            is_drawn=is_drawn,
+            is_by_hand=is_drawn,
             centres=centres,
             areas=areas,
             parents=ids[hierarchy.parents[rows]],
-            cells=cells,
+            outlines=lambda chosen: (hierarchy.outlines.select(rows[chosen]) + self._origin, centres[chosen]),
             shapes=shapes,
             readings=readings,
         )
@@ -231,10 +224,14 @@ class Image:
         hashes, centres, _ = summarise(Outlines.of(outlines))
         return replace(cells, outlines=outlines + self._origin, centres=centres + self._origin), hashes
 
-    def _annotated(self, scores: Mapping[str, Row]) -> dict[int, tuple[dict[str, float], dict[str, str]]]:
+    def _annotated(
+        self, scores: Mapping[str, Row], resting: Collection[str]
+    ) -> dict[int, tuple[dict[str, float], dict[str, str]]]:
         """The annotations whose measurements or metadata of ours are not yet as the scores have them."""
         changed = {}
         for identity, row in self.rows.items():
+            if identity in resting:
+                continue
             item, score = self.annotations[row], scores.get(identity, {})
             numbers = {
                 PREFIX + name: float(score[column]) for column, name in _SCORES.items() if score.get(column) is not None
@@ -251,8 +248,9 @@ class Image:
                 changed[row] = measurements | numbers, metadata | texts | {OBJECT_ID: identity}
         return changed
 
-    def changes(self, outcome: Outcome, zones: Sequence[Zone], rows: Sequence[Row]) -> Changes | None:
-        """None if the image is already so. `rows` are the scores of the `zones`."""
+    def changes(self, outcome: Outcome, plan: Plan, rows: Sequence[Row]) -> Changes | None:
+        """None if the image is already so. `rows` are the scores of the plan's zones."""
+        zones = plan.zoning.zones
         parents = np.array([self.rows[zone.region.id] for zone in zones], int)[outcome.add_zones]
         order = np.argsort(parents, kind="stable")
         add = outcome.add
@@ -267,7 +265,7 @@ class Image:
                 readings,
             ),
             outcome.ledger.to_text(),
-            self._annotated({zone.region.id: row for zone, row in zip(zones, rows, strict=False)}),
+            self._annotated({zone.region.id: row for zone, row in zip(zones, rows, strict=False)}, plan.resting),
         )
         return (
             changes

@@ -19,6 +19,7 @@ from histolink.errors import InputError, SlideError, UnsuitableSlideError
 from histolink.options import AnyPath, as_paths
 from histolink.platforms.qupath.project import Entry, Project
 from histolink.platforms.slides_table import comparable
+from histolink.platforms.syncing import safe_name
 from histolink.profile import Profile, with_settings
 from histolink.slides.opening import open_slide
 from histolink.slides.pixel_size import is_believable
@@ -48,9 +49,7 @@ def _shared_start(first: Iterable[str], second: Iterable[str]) -> int:
 def file_name(entry: Entry) -> str:
     """A name that is safe for a folder."""
     parts = _parts(str(_layers(entry)[-1].get("uri", ""))) or [entry.name]
-    return "".join(
-        "_" if character in '<>:"/\\|?*' or not character.isprintable() else character for character in parts[-1]
-    )
+    return safe_name(parts[-1])
 
 
 class Locator:

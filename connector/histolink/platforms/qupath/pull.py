@@ -1,69 +1,58 @@
 """`qupath pull`: a project's regions and corrected nuclei as a dataset folder, and its objects as GeoJSON."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import partial
 from pathlib import Path
 
 import numpy as np
 
-from histolink.cells import CLASS_NAMES
 from histolink.options import AnyPath, as_classes
-from histolink.platforms.ledger import Ledger
+from histolink.platforms.present import label_of, meaning_of
+from histolink.platforms.pulling import labelled_zones, pull_into
 from histolink.platforms.qupath.features import write_features
-from histolink.platforms.qupath.image import Image, has_regions, meaning_of
+from histolink.platforms.qupath.image import Image, has_regions
 from histolink.platforms.qupath.locate import Locator, file_name, open_entry
-from histolink.platforms.qupath.objects import TILE, PathObject, Store
+from histolink.platforms.qupath.objects import TILE, Store
 from histolink.platforms.qupath.project import Entry, Project
 from histolink.platforms.qupath.stores import open_store
-from histolink.platforms.reconcile import POSITIVE, Plan
-from histolink.regions import DrawnRegions
+from histolink.platforms.reconcile import Plan
+from histolink.regions import Zone
 from histolink.results.dataset_writer import DatasetWriter, Labels
-from histolink.results.new_folder import new_folder
 from histolink.runs import Run
 from histolink.slides.pixel_size import parse_mpp, pixel_size
 
 
-def _is_reviewed(entry: Entry, annotation: PathObject) -> bool:
+def _is_reviewed(metadata: dict[str, str], tags: list[str]) -> bool:
     """A lock does not count, since QuPath sets it by itself."""
-    metadata = {key.lower(): value or "" for key, value in annotation.metadata.items()}
-    stated = metadata.get("reviewed", entry.metadata.get("reviewed", ""))
+    stated = metadata.get("reviewed", "")
     described = re.match(r"\s*reviewed\b", metadata.get("annotation_description", ""), re.IGNORECASE)
-    return bool(described) or stated.lower() in ("true", "yes", "1") or ("reviewed" in entry.tags and not stated)
+    return bool(described) or stated.lower() in ("true", "yes", "1") or ("reviewed" in tags and not stated)
 
 
-def _class_label(name: str) -> str:
-    meaning = meaning_of(name)
-    return CLASS_NAMES[meaning] if meaning >= 0 else "positive" if meaning == POSITIVE else name
-
-
-def _labels(image: Image, plan: Plan, zoning: DrawnRegions) -> list[Labels]:
-    """For each zone. Other tools' detections are used only where none is ours."""
-    hierarchy, present, ours = image.data.hierarchy, image.present, plan.ours
-    names = np.array([_class_label(name) for name in hierarchy.class_names], object)
-    other_rows, other_centres = image.others(ours)
-    is_nucleus = hierarchy.kinds[other_rows] != TILE
-    other_rows, other_centres = other_rows[is_nucleus], other_centres[is_nucleus]
-    (nuclei, zones), (others, other_zones) = zoning.members(present.centres[ours]), zoning.members(other_centres)
-    labels = []
-    for zone in range(len(zoning.zones)):
-        rows = ours[nuclei[zones == zone]]
-        theirs = other_rows[others[other_zones == zone]] if not present.keys[rows].any() else other_rows[:0]
-        origins = [*["other tool"] * len(theirs), *np.where(np.isin(rows, plan.corrected), "reader", "machine")]
-        classes = names[hierarchy.classes[np.concatenate([theirs, image.row_of(rows)])]]
-        labels.append(
-            Labels(np.concatenate([image.shapes(theirs), present.shapes(rows)]), classes, np.array(origins, object))
-        )
-    return labels
+def _zones(image: Image, plan: Plan) -> Iterator[tuple[Zone, Labels]]:
+    """Other tools' detections are used only where none is ours."""
+    hierarchy = image.data.hierarchy
+    names = np.array(hierarchy.class_names, object)[hierarchy.classes]
+    rows, centres = image.others(plan.ours)
+    others, zones = plan.zoning.members(centres)
+    for index, (zone, labels) in enumerate(
+        labelled_zones(plan, image.ledger, names[image.row_of(np.arange(len(plan.present.keys)))])
+    ):
+        theirs = rows[others[zones == index]]
+        theirs = theirs[(hierarchy.kinds[theirs] != TILE) & ("machine" not in labels.origins)]
+        classes = np.array([label_of(meaning_of(name), name) for name in names[theirs]], object)
+        extra = Labels(image.shapes(theirs), classes, np.full(len(theirs), "other tool", object))
+        yield zone, Labels(*map(np.concatenate, zip(extra, labels, strict=True)))
 
 
 def _pull_image(
     entry: Entry,
     store: Store,
     locator: Locator,
-    dataset: DatasetWriter,
     classes: Sequence[str],
     mpp: tuple[float, float] | None,
+    dataset: DatasetWriter,
 ) -> str:
     data = store.read(entry)
     write_features(dataset.folder / f"{entry.id}.geojson", data.hierarchy if data else None)
@@ -72,21 +61,17 @@ def _pull_image(
         return objects
     with open_entry(entry, locator.find(entry)) as slide:
         mpp = pixel_size(slide.mpp, mpp)
-        ledger = Ledger.from_text(data.ledger) if data.ledger else None
-        image = Image(data, slide.bounds[:2], mpp, is_scored=True)
-        zoning = DrawnRegions(image.regions, classes, lambda _: 0.0)
-        plan = Plan(ledger, image.present, zoning, ledger.fingerprint if ledger else "", image.rows)
-        fields = 0
-        for zone, labels in zip(zoning.zones, _labels(image, plan, zoning), strict=True):
+        image, fields = Image(data, slide.bounds[:2], mpp), 0
+        for zone, labels in _zones(image, image.plan(classes)):
             annotation = image.annotations[image.rows[zone.region.id]]
+            metadata = entry.metadata | {key.lower(): value or "" for key, value in annotation.metadata.items()}
             about = {
                 "group": zone.region.patient or entry.patient or file_name(entry),
                 "slide": entry.name,
                 "entry": entry.id,
-                "marker": ledger.marker if ledger else entry.metadata.get("marker", ""),
-                "reviewed": _is_reviewed(entry, annotation),
-                "reader": {key.lower(): value for key, value in annotation.metadata.items()}.get("reader")
-                or entry.metadata.get("reader", ""),
+                "marker": image.ledger.marker if image.ledger else entry.metadata.get("marker"),
+                "reviewed": _is_reviewed(metadata, entry.tags),
+                "reader": metadata.get("reader"),
             }
             fields += dataset.add_region(str(entry.id), slide, mpp, zone, labels, about)
     return f"{objects}, {fields} fields"
@@ -108,12 +93,8 @@ def qupath_pull(
     opened = Project(Path(project))
     store, locator = open_store(opened, via), Locator(opened, slides)
     given = None if mpp is None else parse_mpp(mpp)
-    run = Run(Path(output), [], [], [])
-    with new_folder(run.output, kind="dataset") as folder:
-        dataset = DatasetWriter(folder)
-        for entry in opened.entries:
-            run.attempt(
-                entry.name, partial(_pull_image, entry, store, locator, dataset, as_classes(roi_classes), given)
-            )
-        dataset.finish()
-    return run
+    images = [
+        (entry.name, partial(_pull_image, entry, store, locator, as_classes(roi_classes), given))
+        for entry in opened.entries
+    ]
+    return pull_into(Path(output), images)

@@ -9,8 +9,7 @@ from histolink.platforms.qupath.native_store import NativeStore
 from histolink.platforms.qupath.objects import Changes, Store
 from histolink.platforms.qupath.paquo_store import PaquoStore
 from histolink.platforms.qupath.project import Entry, Project
-from histolink.platforms.reconcile import Outcome
-from histolink.regions import Zone
+from histolink.platforms.reconcile import Outcome, Plan
 from histolink.results.geojson import QUPATH_CLASSES
 from histolink.tally import Row
 
@@ -27,11 +26,11 @@ def push(
     entry: Entry,
     image: Image,
     outcome: Outcome,
-    zones: Sequence[Zone],
+    plan: Plan,
     rows: Sequence[Row],
 ) -> Changes | None:
     """None if there was nothing to change."""
-    if changes := image.changes(outcome, zones, rows):
+    if changes := image.changes(outcome, plan, rows):
         colours = project.class_colours()
         if (changes.add.classes != UNCLASSIFIED).any():
             project.list_classes(dict(zip(QUPATH_CLASSES, colours, strict=True)))

@@ -1,0 +1,226 @@
+"""One image's annotations in the pipeline's terms: regions, our nuclei, and what readers have made of them."""
+
+import hashlib
+import math
+from collections import Counter
+from collections.abc import Collection, Sequence
+from dataclasses import replace
+from functools import cached_property
+
+import numpy as np
+import orjson
+import shapely
+
+from histolink.arrays import Array
+from histolink.cells import READINGS, UNCLASSIFIED, areas_and_centres
+from histolink.errors import SlideError
+from histolink.platforms.cytomine.frame import canonical, flipped_shapes, hashes_of
+from histolink.platforms.cytomine.project import Project
+from histolink.platforms.cytomine.record import PushRecord
+from histolink.platforms.cytomine.server import LEGACY, Item
+from histolink.platforms.ledger import DELETED, PENDING, Ledger
+from histolink.platforms.outline_keys import keys_of
+from histolink.platforms.present import AS_FOUND, GRADES, LARGEST_NUCLEUS_UM2, NOT_COUNTED, Present, meaning_of
+from histolink.regions import TUMOUR_CLASSES, Region, is_ignored
+
+
+def terms_by_user(item: Item) -> list[tuple[int, int]]:
+    """Pairs of (term, user). Someone other than its author can add a term."""
+    pairs = [(given["term"], user) for given in item.get("userByTerm") or [] for user in given["user"]]
+    return pairs or [(term, item["user"]) for term in item.get("term") or []]
+
+
+def outlines_in(shapes: Array) -> tuple[Array, dict[int, Array]]:
+    """The hash of each shape that is one ring (else 0), and those rings by row."""
+    is_ring = (shapely.get_type_id(shapes) == 3) & (shapely.get_num_interior_rings(shapes) == 0)
+    lengths = np.where(is_ring, shapely.get_num_coordinates(shapes), 0)
+    hashes = np.zeros(len(shapes), np.uint64)
+    rings: dict[int, Array] = {}
+    for length in np.unique(lengths[lengths > 3]).tolist():
+        rows = np.flatnonzero(lengths == length)
+        outlines = canonical(shapely.get_coordinates(shapes[rows]).reshape(len(rows), length, 2)[:, :-1])
+        hashes[rows] = hashes_of(outlines)
+        rings.update(zip(rows.tolist(), outlines, strict=True))
+    return hashes, rings
+
+
+def keys_among(hashes: Array, known: Array) -> Array:
+    """For each outline, the known key that it has under some class, or 0."""
+    candidates = keys_of(hashes[:, None], np.arange(UNCLASSIFIED + 1))
+    return np.asarray(np.where(np.isin(candidates, known), candidates, np.uint64(0)).max(axis=1, initial=0))
+
+
+def shapes_of(items: Sequence[Item], height: int) -> Array:
+    shapes = shapely.from_wkt(np.array([item["location"] for item in items], object), on_invalid="ignore")
+    if shapely.is_missing(shapes).any():
+        raise SlideError("Cytomine sent an annotation whose outline cannot be read")
+    return flipped_shapes(shapes, height)
+
+
+class Image:
+    """A snapshot: making one lists the image's annotations."""
+
+    def __init__(self, project: Project, info: Item, record: PushRecord, mpp: tuple[float, float]) -> None:
+        self._project, self._record = project, record
+        self._largest_nucleus = LARGEST_NUCLEUS_UM2 / math.prod(mpp)
+        server, senders = project.server, set(record.pushes["user"].tolist())
+        if project.hides_layers and senders - {server.user["id"]}:
+            raise SlideError("the project hides the layer that holds its nuclei from this account: sync as a manager")
+        items = {item["id"]: item for item in server.annotations(info["id"])}
+        if server.generation == LEGACY:
+            items |= self._jobs_annotations(info["id"], senders - project.people.keys())
+        self.reviews = {item["parentIdent"]: item for item in server.annotations(info["id"], reviewed="true")}
+        known = set(record.pushes["id"].tolist())
+        # Of two copies of one nucleus, the first is kept, so the one that the record names goes first.
+        self.items = sorted(items.values(), key=lambda item: (item["id"] not in known, item["id"]))
+        self.shapes = shapes_of([self.reviews.get(item["id"], item) for item in self.items], info["height"])
+        self._hashes, self._rings = outlines_in(self.shapes)
+        self.ids = np.array([item["id"] for item in self.items], np.int64)
+        self.users = np.array([item["user"] for item in self.items], np.int64)
+        self.keys = self._identify()
+
+    def _jobs_annotations(self, image: int, users: Collection[int]) -> dict[int, Item]:
+        """Each job has a layer of its own, which is listed only on request, and goes when the job is deleted."""
+        items = self._project.server.annotations(image, includeAlgo="true") if users else []
+        return {item["id"]: item for item in items if item["user"] in users}
+
+    def _identify(self) -> Array:
+        """Ours are those that the record names, and any with one of our outlines that arrived without our hearing."""
+        pushes = self._record.pushes
+        by_id = dict(zip(pushes["id"].tolist(), pushes["key"].tolist(), strict=True))
+        named = np.array([by_id.get(number, 0) for number in self.ids.tolist()], np.uint64)
+        unheard = np.where(np.isin(self.users, pushes["user"]), keys_among(self._hashes, pushes["key"]), np.uint64(0))
+        return np.where(named > 0, named, unheard)
+
+    @cached_property
+    def digest(self) -> str:
+        state = [
+            (item["id"], item["location"], terms_by_user(item), item.get("nbComments"))
+            for item in (*self.items, *self.reviews.values())
+        ]
+        return hashlib.sha256(orjson.dumps([sorted(state), list(self._project.terms.items())])).hexdigest()
+
+    @cached_property
+    def ledger(self) -> Ledger | None:
+        """A whole job's layer that has gone was tidied away, which says nothing against its nuclei."""
+        ledger, pushes = self._record.ledger, self._record.pushes
+        if ledger is None or self._project.server.generation != LEGACY:
+            return ledger
+        is_gone = ~np.isin(pushes["user"], self.users) & ~np.isin(pushes["user"], list(self._project.people))
+        entries = ledger.entries.copy()
+        entries["state"][np.isin(entries["key"], pushes["key"][is_gone]) & (entries["state"] != DELETED)] = PENDING
+        return replace(ledger, entries=entries)
+
+    def term_names(self, row: int) -> list[str]:
+        """The reviewed copy's, if there is one."""
+        item = self.reviews.get(self.items[row]["id"], self.items[row])
+        return sorted({self._project.terms.get(term, str(term)) for term, _ in terms_by_user(item)})
+
+    @cached_property
+    def _is_region(self) -> Array:
+        areas = shapely.area(self.shapes)
+        is_region = (areas > self._largest_nucleus) & (self.keys == 0)
+        for row in np.flatnonzero((areas > 0) & ~is_region & (self.keys == 0)).tolist():
+            is_region[row] = any(map(is_ignored, self.term_names(row)))
+        return np.asarray(is_region)
+
+    def regions(self, chosen: Collection[str]) -> dict[int, Region]:
+        """By row. Of several terms, the one that counts is `Ignore`, else a chosen one, else one that is not tumour."""
+        regions = {}
+        for row in sorted(np.flatnonzero(self._is_region).tolist(), key=lambda row: self.ids[row]):
+            term = min(
+                self.term_names(row),
+                key=lambda name: (not is_ignored(name), name not in chosen, name.lower() in TUMOUR_CLASSES),
+                default="",
+            )
+            shape = shapely.make_valid(self.shapes[row], method="structure", keep_collapsed=False).normalize()
+            regions[row] = Region(f"{term or 'region'} {self.ids[row]}", shape, term, str(self.ids[row]))
+        return regions
+
+    def votes(self, row: int) -> list[tuple[int, int]]:
+        """People's (term, user) on a nucleus: all but the term that we sent it with."""
+        item, key, terms = self.items[row], self.keys[row], self._project.terms
+        sent = self._sent_as.get(int(key))
+        return [
+            (term, user)
+            for term, user in terms_by_user(item)
+            if (meaning_of(terms.get(term, "?")), user) != (sent, item["user"])
+        ]
+
+    @cached_property
+    def _sent_as(self) -> dict[int, int]:
+        sent = (
+            dict(zip(self.ledger.entries["key"].tolist(), self.ledger.entries["class"].tolist(), strict=True))
+            if self.ledger
+            else {}
+        )
+        # One that a push was about to remove has left the ledger, but its key still tells its class.
+        for kind in range(UNCLASSIFIED + 1):
+            sent |= dict.fromkeys(self.keys[self.keys == keys_of(self._hashes, kind)].tolist(), kind)
+        return sent
+
+    def _verdict(self, row: int) -> tuple[int, bool, bool]:
+        """A nucleus's class, whether nobody has touched its terms, and whether readers are split over it.
+
+        The class is the reviewed one, else that of most readers, else ours.
+        """
+        item, terms = self.items[row], self._project.terms
+        review, votes = self.reviews.get(item["id"]), self.votes(row)
+        deciding = terms_by_user(review) if review else votes or terms_by_user(item)
+        meanings = Counter(meaning_of(terms.get(term, "?")) for term, _ in deciding)
+        # "Tumour" beside a grade only says what kind of cell has that grade.
+        ranked = (meanings - Counter({AS_FOUND: meanings[AS_FOUND]}) or meanings).most_common(2) or [(UNCLASSIFIED, 0)]
+        is_split = len(ranked) > 1 and ranked[0][1] == ranked[1][1]
+        return AS_FOUND if is_split else ranked[0][0], not (review or votes or item.get("nbComments")), is_split
+
+    @cached_property
+    def _nuclei(self) -> tuple[Array, Array]:
+        """The rows of nuclei, and their verdicts. Lines, and points with no grade, are only marks."""
+        rows = np.flatnonzero(~self._is_region)
+        verdicts = np.array([self._verdict(row) for row in rows.tolist()], int).reshape(-1, 3)
+        is_point = (shapely.get_type_id(self.shapes[rows]) == 0) & (
+            np.isin(verdicts[:, 0], list(GRADES.values())) | (verdicts[:, 2] > 0)
+        )
+        is_nucleus = (
+            (shapely.area(self.shapes[rows]) > 0) & ((self.keys[rows] > 0) | (verdicts[:, 0] != NOT_COUNTED))
+        ) | is_point
+        return rows[is_nucleus], verdicts[is_nucleus]
+
+    def row_of(self, present: Array) -> Array:
+        return np.asarray(self._nuclei[0][present])
+
+    @property
+    def disputed(self) -> Array:
+        """The centres of nuclei over which readers are evenly split."""
+        return np.asarray(self.present.centres[self._nuclei[1][:, 2] > 0])
+
+    @cached_property
+    def present(self) -> Present:
+        (rows, verdicts), pushes = self._nuclei, self._record.pushes
+        shapes, keys = self.shapes[rows], self.keys[rows]
+        values = dict(zip(pushes["key"].tolist(), pushes["readings"], strict=True))
+
+        def readings(chosen: Array) -> dict[str, Array]:
+            blank = np.full(len(READINGS), np.nan, np.float32)
+            table = np.array([values.get(key, blank) for key in keys[chosen].tolist()], np.float32).reshape(
+                -1, len(READINGS)
+            )
+            return dict(zip(READINGS, table.T, strict=True))
+
+        def outlines(chosen: Array) -> tuple[Array, Array]:
+            rings = np.array([self._rings[row] for row in rows[chosen].tolist()])
+            return rings, areas_and_centres(rings)[1]
+
+        return Present(
+            keys=keys,
+            hashes=self._hashes[rows],
+            classes=verdicts[:, 0],
+            is_as_pushed=verdicts[:, 1] > 0,
+            is_by_hand=np.ones(len(rows), bool),
+            centres=shapely.get_coordinates(shapely.centroid(shapes)),
+            areas=shapely.area(shapes),
+            parents=None,
+            outlines=outlines,
+            shapes=lambda chosen: shapes[chosen],
+            readings=readings,
+        )

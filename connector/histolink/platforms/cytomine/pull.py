@@ -1,0 +1,146 @@
+"""`cytomine pull`: regions and corrected nuclei as a dataset folder, and what each reader said as tables."""
+
+from collections.abc import Iterator, Sequence
+from functools import partial
+from pathlib import Path
+from typing import Unpack
+
+import numpy as np
+
+from histolink.options import AnyPath
+from histolink.parallel import ordered_map
+from histolink.platforms.cytomine.credentials import Login, credentials_from
+from histolink.platforms.cytomine.image import Image, terms_by_user
+from histolink.platforms.cytomine.metadata import Owner, properties
+from histolink.platforms.cytomine.pixels import open_image, stated_mpp
+from histolink.platforms.cytomine.project import Project, image_name
+from histolink.platforms.cytomine.record import PushRecord, RecordFile
+from histolink.platforms.cytomine.selection import Choice, Selection
+from histolink.platforms.cytomine.server import Item, Server
+from histolink.platforms.cytomine.transport import CONNECTIONS
+from histolink.platforms.present import label_of, meaning_of
+from histolink.platforms.pulling import labelled_zones, pull_into
+from histolink.platforms.reconcile import Plan
+from histolink.results.dataset_writer import DatasetWriter
+from histolink.results.files import csv_bytes
+from histolink.runs import Run
+from histolink.slides.pixel_size import parse_mpp, pixel_size
+from histolink.tally import Row
+
+_READINGS = ("slide", "image", "region", "reader", "score", "value")
+_CELL_READINGS = ("slide", "image", "annotation", "x", "y", "reader", "class", "reviewed")
+
+
+class _Pull:
+    def __init__(self, project: Project, selection: Selection, mpp: tuple[float, float] | None) -> None:
+        self._project, self._selection, self._mpp = project, selection, mpp
+        self._readings: list[Row] = []
+        self._cell_readings: list[Row] = []
+
+    def _reader(self, user: int) -> str:
+        return self._project.people.get(user, f"user {user}")
+
+    def _scores(self, owner: Owner, record: PushRecord) -> list[Row]:
+        """People's properties: all but those that still hold a value of ours."""
+        written = record.written.get(str(owner.id), {})
+        listed = properties(self._project.server, owner)
+        return [
+            {"score": item["key"], "value": item["value"]}
+            for item in listed
+            if item["value"] not in written.get(item["key"], ())
+        ]
+
+    def _region_readings(self, region: tuple[str, Item], record: PushRecord) -> Iterator[Row]:
+        """Cytomine does not say who set a property, so it goes to whoever drew the region."""
+        name, item = region
+        for term, user in terms_by_user(item):
+            yield {
+                "region": name,
+                "reader": self._reader(user),
+                "score": "term",
+                "value": self._project.terms.get(term, term),
+            }
+        for score in self._scores(Owner.of(item), record):
+            yield score | {"region": name, "reader": self._reader(item["user"])}
+
+    def _nucleus_readings(self, image: Image, plan: Plan) -> Iterator[Row]:
+        for row, (x, y) in zip(
+            image.row_of(plan.corrected).tolist(), image.present.centres[plan.corrected].tolist(), strict=True
+        ):
+            item = image.items[row]
+            votes = [(*vote, False) for vote in image.votes(row)]
+            if review := image.reviews.get(item["id"]):
+                votes += [(term, review["reviewUser"], True) for term in review.get("term") or []]
+            for term, user, is_review in votes:
+                name = self._project.terms.get(term, str(term))
+                label = label_of(meaning_of(name), name)
+                yield {
+                    "annotation": item["id"],
+                    "x": x,
+                    "y": y,
+                    "reader": self._reader(user),
+                    "class": label,
+                    "reviewed": is_review,
+                }
+
+    def image(self, info: Item, dataset: DatasetWriter) -> str:
+        server, identity = self._project.server, {"slide": image_name(info), "image": info["id"]}
+        record = RecordFile(server, Owner.of(info)).record
+        self._readings += [identity | {"region": "all"} | score for score in self._scores(Owner.of(info), record)]
+        if not server.annotations(info["id"]):
+            return "no annotations"
+        mpp = pixel_size(stated_mpp(info), self._mpp)
+        image = Image(self._project, info, record, mpp)
+        ledger, items = image.ledger, {str(item["id"]): item for item in image.items}
+        plan = Plan(
+            ledger,
+            image.present,
+            self._selection.regions(image),
+            self._selection.terms,
+            ledger.fingerprint if ledger else "",
+        )
+        regions = [(zone.region.name, items[zone.region.id]) for zone in plan.zoning.zones]
+        for rows in ordered_map(lambda region: list(self._region_readings(region, record)), regions, CONNECTIONS):
+            self._readings += [identity | row for row in rows]
+        self._cell_readings += [identity | row for row in self._nucleus_readings(image, plan)]
+
+        names = [", ".join(image.term_names(row)) for row in image.row_of(np.arange(len(image.present.keys))).tolist()]
+        fields = 0
+        with open_image(server, info, self._mpp) as slide:
+            for zone, labels in labelled_zones(plan, ledger, np.array(names, object)):
+                review = image.reviews.get(int(zone.region.id))
+                about = {
+                    "group": identity["slide"],
+                    "slide": identity["slide"],
+                    "entry": info["id"],
+                    "marker": ledger and ledger.marker,
+                }
+                about |= {"reviewed": review is not None, "reader": review and self._reader(review["reviewUser"])}
+                fields += dataset.add_region(str(info["id"]), slide, mpp, zone, labels, about)
+        return f"{fields} fields, {len(plan.corrected):,} corrected nuclei"
+
+    def write_tables(self, folder: Path) -> None:
+        (folder / "readings.csv").write_bytes(csv_bytes(_READINGS, self._readings))
+        (folder / "cell_readings.csv").write_bytes(csv_bytes(_CELL_READINGS, self._cell_readings))
+
+
+class _Keywords(Login, Choice, total=False):
+    pass
+
+
+def cytomine_pull(
+    project: int, output: AnyPath, *, mpp: str | float | Sequence[float] | None = None, **keywords: Unpack[_Keywords]
+) -> Run:
+    """Write a project's regions, with their nuclei as people have corrected them, as a dataset folder."""
+    if unknown := keywords.keys() - _Keywords.__optional_keys__:
+        raise TypeError(f"unexpected keyword {min(unknown)!r}")
+    given = None if mpp is None else parse_mpp(mpp)
+    with Server(credentials_from(keywords)) as server:
+        opened = Project(server, project)
+        selection = Selection(opened, keywords)
+        pull = _Pull(opened, selection, given)
+        return pull_into(
+            Path(output),
+            [(image_name(info), partial(pull.image, info)) for info in selection.images],
+            pull.write_tables,
+        )

@@ -1,0 +1,69 @@
+"""The nuclei that are on a platform now, and what people's classes mean. Positions are level-0 pixels."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cache
+
+import numpy as np
+
+from histolink.arrays import Array
+from histolink.cells import CLASS_NAMES, CLASSES, UNCLASSIFIED, Cells
+from histolink.regions import TUMOUR_CLASSES
+from histolink.results.geojson import QUPATH_CLASSES
+
+LARGEST_NUCLEUS_UM2 = 500
+"""An annotation up to this size is a nucleus that someone drew, not a region."""
+
+NOT_COUNTED, POSITIVE, AS_FOUND = -1, -2, -3
+"""What a person's class may mean besides one of ours: another kind of cell, positive at any grade, or no view."""
+
+GRADES = {name.lower(): grade for names in (QUPATH_CLASSES, CLASSES) for grade, name in enumerate(names)}
+GRADES["positive"] = POSITIVE
+
+
+@cache
+def meaning_of(class_name: str) -> int:
+    """A grade counts for tumour or for no kind of cell; `Stroma: 2+` is not a tumour cell."""
+    if not class_name:
+        return UNCLASSIFIED
+    *kinds, last = (part.strip() for part in class_name.lower().split(":"))
+    if kinds and kinds[0] not in TUMOUR_CLASSES:
+        return NOT_COUNTED
+    return GRADES.get(last, AS_FOUND if last in TUMOUR_CLASSES else NOT_COUNTED)
+
+
+def label_of(meaning: int, class_name: str) -> str:
+    """For a dataset: our name for a grade, and otherwise the person's own."""
+    return CLASS_NAMES[meaning] if meaning >= 0 else "positive" if meaning == POSITIVE else class_name
+
+
+@dataclass(frozen=True)
+class Present:
+    """Those that are ours, and those that a person may have made. The functions take rows."""
+
+    keys: Array
+    """0 for an object that is not ours."""
+    hashes: Array
+    """Of the outlines as they are now."""
+    classes: Array
+    """Indices into `CLASS_NAMES`, or one of the meanings above."""
+    is_as_pushed: Array
+    """Nothing but its outline and grade could differ from what we sent: it has no name, note, review or child."""
+    is_by_hand: Array
+    """Whatever is not as we sent it is certainly a person's doing, and not another tool's."""
+    centres: Array
+    areas: Array
+    parents: Array | None
+    """The id of the region that each is filed under, or an empty string; None where there is no hierarchy."""
+    outlines: Callable[[Array], tuple[Array, Array]]
+    """Of untouched nuclei, with their centres."""
+    shapes: Callable[[Array], Array]
+    readings: Callable[[Array], dict[str, Array]]
+
+    def cells(self, rows: Array, outlines: Array, centres: Array, classes: Array, *, has_stains: bool) -> Cells:
+        """With the readings that the platform has kept for those rows."""
+        cells = Cells.unmeasured(outlines, centres, classes.astype(np.uint8), has_stains=has_stains)
+        cells.measurements.update(
+            {name: own for name, own in self.readings(rows).items() if name in cells.measurements}
+        )
+        return cells

@@ -1,0 +1,94 @@
+"""The steps that a sync takes on any platform."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import shapely
+
+from histolink.arrays import Array
+from histolink.cells import Cells
+from histolink.markers.names import OUTLINES_ONLY
+from histolink.pipeline import Analysis
+from histolink.platforms.reconcile import Plan
+from histolink.regions import Region
+from histolink.results.cache import NucleusCache
+from histolink.results.folder import Record
+
+_MOSTLY = (
+    "Most nuclei in {} were changed or deleted by people, and stay so; --forget-deletions brings deleted ones back."
+)
+
+
+def safe_name(name: str) -> str:
+    """A name that any file system takes for a folder."""
+    return "".join(
+        "_" if character in '<>:"/\\|?*' or not character.isprintable() else character for character in name
+    )[:150]
+
+
+def table_name(number: int, name: str) -> Path:
+    """What a slides table calls an image: its name on the platform, after its number where names repeat."""
+    return Path(str(number), name.replace("/", "_"))
+
+
+def nothing_to_do(regions: Sequence[Region] = ()) -> str:
+    classes = ", ".join(sorted({region.class_name or "(none)" for region in regions}))
+    return "skipped: it has no region to analyse" + f"; its regions' classes are: {classes}" * bool(classes)
+
+
+def describe_plan(plan: Plan, marker: str, notes: Sequence[str]) -> str:
+    lines = [
+        f"marker {marker}; {plan.to_remove:,} of our nuclei to remove or replace; "
+        f"{len(plan.corrected) + len(plan.deletions):,} corrections kept"
+    ]
+    for zone, is_stale in zip(plan.zoning.zones, plan.stale, strict=True):
+        lines.append(f"{zone.region.name}: {'to analyse' if is_stale else 'nuclei are up to date'}")
+    return "\n  ".join([*lines, *notes])
+
+
+class Finder:
+    """The model's nuclei for regions: from the result folder's cache as far as it goes, and else from the slide."""
+
+    def __init__(
+        self, survey: Callable[[], Analysis], results: Path, key: str, fingerprint: str, marker: str, *, progress: bool
+    ) -> None:
+        self._survey, self._label = survey, key if progress else None
+        self.cells = empty = Cells.none(has_stains=marker != OUTLINES_ONLY)
+        """Holds the nuclei of every region asked for so far, and maybe more."""
+        self._load = partial(NucleusCache.load, results, key, fingerprint, empty)
+        self._cache: NucleusCache | None = None
+
+    def find(self, regions: Sequence[Region]) -> None:
+        if not regions:
+            return
+        cache = self._cache = self._cache or self._load()
+        needed = shapely.difference(shapely.union_all([region.shape for region in regions]), cache.covered)
+        # Set operations leave slivers of rounding error, which are not worth a tile.
+        if needed.area > 1e-3:
+            shapely.prepare(needed)
+            tiles = self._survey().nuclei(needed, self._label)
+            parts = [cells[shapely.dwithin(needed, shapely.points(cells.centres), 0.05)] for _, cells in tiles]
+            cache.extend(needed, Cells.join([cache.cells[np.empty(0, int)], *parts]))
+        self.cells = cache.cells
+
+
+def add_flags(record: Record, plan: Plan, **places: Array) -> None:
+    """Flag the rows of the zones that hold corrections, or any of the centres given for other flags."""
+    zones, rows = plan.zoning.zones, record["rows"]
+
+    def count(centres: Array) -> Array:
+        return np.bincount(plan.zoning.members(centres)[1], minlength=len(zones))
+
+    changed, deleted = count(plan.present.centres[plan.corrected]), count(plan.deletions)
+    is_mostly = changed + deleted > np.maximum((np.array([row["cells"] for row in rows[:-1]]) + deleted) / 2, 10)
+    raised = {"corrected": changed + deleted, "mostly_corrected": is_mostly} | {
+        flag: count(centres) for flag, centres in places.items()
+    }
+    for flag, counts in raised.items():
+        flagged = np.flatnonzero(counts).tolist()
+        for index in flagged + [-1] * any(zones[zone].is_pooled for zone in flagged):
+            rows[index]["flags"].append(flag)
+    if is_mostly.any():
+        record["notes"].append(_MOSTLY.format(", ".join(zones[zone].region.name for zone in np.flatnonzero(is_mostly))))
