@@ -26,13 +26,14 @@ from histolink.results.geojson import QUPATH_CLASSES
 from histolink.segment.stars import DIRECTIONS
 from histolink.slides.synthetic import write_pyramid
 
-_MPP = (0.25, 0.25)
-_SIDE = 60_000
+MPP = (0.25, 0.25)
+SIDE = 60_000
 
 
 def nuclei(count: int) -> Cells:
     rng = np.random.default_rng(0)
-    centres = rng.uniform(50, _SIDE - 50, (count, 2))
+    across = int(np.ceil(np.sqrt(count)))
+    centres = 50 + np.column_stack(np.divmod(np.arange(count), across)) * (SIDE - 100) / across
     outlines = rng.uniform(12, 16, (count, len(DIRECTIONS), 1)) * DIRECTIONS
     outlines += centres[:, None]
     cells = Cells.unmeasured(outlines, centres, rng.integers(0, 4, count, np.uint8), has_stains=True)
@@ -42,8 +43,8 @@ def nuclei(count: int) -> Cells:
 
 def empty_project(work: Path) -> Path:
     """One image, with one annotation around all the nuclei."""
-    write_pyramid(work / "glass.tif", np.full((512, 512, 3), 240, np.uint8), _MPP[0])
-    (work / "all.geojson").write_text(shapely.to_geojson(shapely.box(0, 0, _SIDE, _SIDE)))
+    write_pyramid(work / "glass.tif", np.full((512, 512, 3), 240, np.uint8), MPP[0])
+    (work / "all.geojson").write_text(shapely.to_geojson(shapely.box(0, 0, SIDE, SIDE)))
     histolink.prelabel(work / "glass.tif", work / "results", marker="er", rois=work / "all.geojson")
     return histolink.qupath_create(work / "results", work / "empty").output
 
@@ -52,9 +53,9 @@ def natively(project: Path, cells: Cells, fingerprint: str = "new") -> None:
     """All that a sync does to the project: read, reconcile, back up, write, read back and rename."""
     opened, store = Project(project), NativeStore()
     data = store.read(opened.entries[0])
-    image = Image(data, (0, 0), _MPP)
+    image = Image(data, (0, 0), MPP)
     plan = image.plan((), fingerprint)
-    push(store, opened, opened.entries[0], image, plan.finish(cells, image.store, "er", _MPP), plan, [])
+    push(store, opened, opened.entries[0], image, plan.finish(cells, image.store, "er", MPP), plan, [])
 
 
 def with_paquo(project: Path, cells: Cells) -> float:

@@ -19,9 +19,10 @@ import yaml
 from PIL import Image
 from pyarrow import parquet
 
-from cytomine_support import ROI, SECOND, assert_on_the_nuclei, nuclei, state
+from cytomine_support import ROI, SECOND, assert_on_the_nuclei, centres_of, nuclei, state
 from descriptors import MANIFESTS, descriptors
 from fake_cytomine import LEGACY
+from histolink.agreement.matching import match_points
 from histolink.cli import main
 from histolink.pipeline import Analysis
 from histolink.platforms.cytomine import task
@@ -221,7 +222,13 @@ def test_a_task_on_a_region_lands_on_its_nuclei(run_task, crop, local, tmp_path)
     assert shapely.contains(ROI, shapely.centroid(shapes)).all()
     # Near the crop's edge the task sees only part of a nucleus, and no tissue beyond.
     inner = shapely.box(*ROI.bounds).buffer(-64)
-    assert_on_the_nuclei(*(own[shapely.contains(inner, shapely.centroid(own))] for own in (shapes, local)))
+    found, expected = (centres_of(own[shapely.contains(inner, shapely.centroid(own))]) for own in (shapes, local))
+    # It is not told where the crop lies, so the network's grid falls elsewhere, which moves each outline a little.
+    matching = match_points(found, expected, 2)
+    shifts = found[matching.found] - expected[matching.reference]
+    assert (matching.f1 > 0.95, abs(shifts.mean(axis=0)).max() < 0.2, np.median(np.hypot(*shifts.T)) < 0.5) == (
+        True,
+    ) * 3
     assert f"ER, {len(shapes)} nuclei" in (tmp_path / "out" / "summary").read_text()
     assert Image.open(tmp_path / "out" / "overlay").size == (560, 460)
 

@@ -5,7 +5,7 @@ from pathlib import Path
 from histolink.dataset import read_dataset
 from histolink.learn.crops import Example
 
-STEPS = 30_000
+STEPS = 20_000
 
 
 def training_examples(data: Path) -> list[Example]:

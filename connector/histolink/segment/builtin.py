@@ -13,7 +13,7 @@ import onnxruntime
 from histolink.arrays import Array, Pixels
 from histolink.errors import InputError
 from histolink.segment.engine import Detections
-from histolink.segment.stars import find_peaks, outlines_of, suppress_overlaps
+from histolink.segment.stars import RAYS, find_peaks, outlines_of, pool_rays, suppress_overlaps
 
 FORMAT_VERSION = 1
 SETTINGS = "model.json"
@@ -67,7 +67,9 @@ class BuiltinEngine:
         strength = logits[0, 0, peaks[:, 1], peaks[:, 0]]
         order = np.argsort(-strength, kind="stable")
         peaks, strength = peaks[order], strength[order]
-        rays: Array = np.maximum(ray_map[0, peaks[:, 1], peaks[:, 0]] * self._ray_unit, 0) + self._ray_margin
-        anchors = ((peaks + 0.5) * self._grid).astype(np.float32)
+        offsets, rays = np.zeros((len(peaks), 2), np.float32), np.zeros((len(peaks), RAYS), np.float32)
+        pool_rays(logits[0, 0], ray_map[0], peaks, float(self._grid), offsets, rays)
+        rays = np.maximum(rays * self._ray_unit, 0) + self._ray_margin
+        anchors = (peaks + 0.5) * self._grid + offsets
         keep = suppress_overlaps(anchors, rays, rays.max(axis=1), max(pixels.shape), self._max_overlap)
         return Detections(anchors[keep], outlines_of(anchors[keep], rays[keep]), 1 / (1 + np.exp(-strength[keep])))

@@ -12,6 +12,7 @@ DIRECTIONS = np.stack([np.cos(_ANGLES), np.sin(_ANGLES)], axis=1).astype(np.floa
 """The unit (x, y) vector of each ray."""
 
 _BUCKET = 32
+_SHARPNESS = 3.0
 
 
 @kernel
@@ -34,6 +35,30 @@ def find_peaks(probability: Array, threshold: float) -> Array:
                 peaks[count, 1] = y
                 count += 1
     return peaks[:count]
+
+
+@kernel
+def pool_rays(logits: Array, ray_map: Array, peaks: Array, step: float, offsets: Array, rays: Array) -> None:
+    """Average each peak's star with those of the points around it, which see the same nucleus.
+
+    That makes an outline depend less on where the grid happens to fall. `offsets` gets the averaged
+    position, relative to the peak, in pixels; `step` is the grid's.
+    """
+    for index in range(len(peaks)):
+        x, y = peaks[index, 0], peaks[index, 1]
+        total = 0.0
+        for row in range(y - 1, y + 2):
+            for column in range(x - 1, x + 2):
+                weight = np.float32(math.exp(_SHARPNESS * (logits[row, column] - logits[y, x])))
+                total += weight
+                offsets[index, 0] += weight * (column - x) * step
+                offsets[index, 1] += weight * (row - y) * step
+                for ray in range(RAYS):
+                    rays[index, ray] += weight * ray_map[row, column, ray]
+        for axis in range(2):
+            offsets[index, axis] /= total
+        for ray in range(RAYS):
+            rays[index, ray] /= total
 
 
 @kernel
