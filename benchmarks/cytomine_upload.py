@@ -12,7 +12,6 @@ from pathlib import Path
 
 import numpy as np
 import shapely
-from qupath_write import MPP, SIDE, nuclei
 
 from histolink.platforms.cytomine.credentials import credentials_from
 from histolink.platforms.cytomine.frame import acceptable, well_known_text
@@ -23,6 +22,7 @@ from histolink.platforms.cytomine.push import push_nuclei
 from histolink.platforms.cytomine.record import RecordFile
 from histolink.platforms.cytomine.server import Server
 from histolink.platforms.reconcile import Plan
+from qupath_write import MPP, SIDE, nuclei
 
 _COUNT, _LATENCY = 20_000, 0.03
 _KEYS = {"public_key": "public-key-of-bot", "private_key": "private-key-of-bot"}

@@ -85,9 +85,11 @@ class Cells:
     def __len__(self) -> int:
         return len(self.classes)
 
-    def __getitem__(self, rows: Array) -> "Cells":
-        if rows.dtype == bool and rows.all():
-            return self
+    def __getitem__(self, chosen: Array) -> "Cells":
+        rows: Array | slice = chosen
+        # A mask of the first rows needs no copy, which for a whole slide's nuclei is hundreds of megabytes.
+        if chosen.dtype == bool and chosen[: (count := np.count_nonzero(chosen))].all():
+            rows = slice(count)
         measurements = {name: values[rows] for name, values in self.measurements.items()}
         return Cells(self.outlines[rows], self.centres[rows], self.classes[rows], measurements)
 

@@ -208,7 +208,7 @@ class Plan:
         mpp: tuple[float, float],
         done: Collection[str] | None = None,
     ) -> Outcome:
-        """`store` gives nuclei as the platform will hold them, and the hashes of those outlines.
+        """`store` gives nuclei as the platform will hold them, and those outlines' hashes; it may round them in place.
 
         Stale zones that are not among `done`, if that is given, get no nuclei and stay stale.
         """
@@ -222,18 +222,20 @@ class Plan:
         is_new = (zones >= 0) & ~gives_way & ~np.isin(keys, present.keys[self._keep | self._edited])
         is_new[is_new] = ~_is_repeat(present.centres[self._keep], found.centres[is_new], _SAME_CENTRE_UM / max(mpp))
 
-        machine, kept = found[is_new], np.flatnonzero(self._keep)
+        # With the excluded ones last, those to show are usually the first rows, which need no copy.
+        new = np.flatnonzero(is_new)[np.argsort(found.classes[is_new] == EXCLUDED, kind="stable")]
+        machine, kept = found[new], np.flatnonzero(self._keep)
         if len(kept):
             shown = present.cells(
                 kept, *present.outlines(kept), present.classes[kept], has_stains="dab" in found.measurements
             )
             machine = Cells.join([machine, shown])
         entries = np.zeros(len(machine), ENTRY)
-        entries["key"], entries["centre"] = np.concatenate([keys[is_new], present.keys[kept]]), machine.centres
+        entries["key"], entries["centre"] = np.concatenate([keys[new], present.keys[kept]]), machine.centres
         entries["class"] = entries["grade"] = machine.classes
-        entries["parent"] = np.concatenate([zones[is_new], self._zones[kept]])
-        entries["radius"] = _radii(np.concatenate([areas[is_new], present.areas[kept]]))
-        rows = np.concatenate([np.full(np.count_nonzero(is_new), -1), kept])
+        entries["parent"] = np.concatenate([zones[new], self._zones[kept]])
+        entries["radius"] = _radii(np.concatenate([areas[new], present.areas[kept]]))
+        rows = np.concatenate([np.full(len(new), -1), kept])
 
         own_entries = np.append(old, np.zeros(1, ENTRY))[self._entry_rows[self.corrected]]
         corrections = count_corrections(present, self.corrected, own_entries, machine, mpp)

@@ -68,9 +68,11 @@ class Finder:
         # Set operations leave slivers of rounding error, which are not worth a tile.
         if needed.area > 1e-3:
             shapely.prepare(needed)
-            tiles = self._survey().nuclei(needed, self._label)
-            parts = [cells[shapely.dwithin(needed, shapely.points(cells.centres), 0.05)] for _, cells in tiles]
-            cache.extend(needed, Cells.join([cache.cells[np.empty(0, int)], *parts]))
+            analysis = self._survey()
+            tiles = analysis.nuclei(needed, self._label)
+            near = (cells[shapely.dwithin(needed, shapely.points(cells.centres), 0.05)] for _, cells in tiles)
+            cache.extend(needed, Cells.join([cache.cells[np.empty(0, int)], *near]))
+            analysis.engine.release()
         self.cells = cache.cells
 
 

@@ -1,5 +1,6 @@
 """Writes labelled regions of slides as a dataset folder."""
 
+import math
 from collections import Counter
 from collections.abc import Mapping
 from pathlib import Path
@@ -9,8 +10,9 @@ import cv2
 import numpy as np
 import shapely
 
-from histolink.arrays import Array
+from histolink.arrays import Array, kernel
 from histolink.cells import DOT_UM
+from histolink.parallel import default_workers, ordered_map
 from histolink.regions import Zone
 from histolink.results.files import csv_bytes
 from histolink.slides.slide import Box, Slide
@@ -46,16 +48,52 @@ class Labels(NamedTuple):
     origins: Array
 
 
-def _paint(canvas: Array, shape: shapely.Geometry, value: int) -> None:
-    """Set the pixels centred in a shape, or the one under a point."""
-    left, top, right, bottom = np.clip(shape.bounds, 0, np.tile(canvas.shape[::-1], 2) - 1).astype(int)
-    ys, xs = np.ogrid[top : bottom + 1, left : right + 1]
-    shapely.prepare(shape)
-    canvas[top : bottom + 1, left : right + 1][shapely.contains_xy(shape, xs + 0.5, ys + 0.5)] = value
+@kernel
+def _fill(points: Array, rings: Array, owners: Array, canvas: Array) -> None:
+    """Paint shapes in turn, each with its number from 1. `rings` and `owners` say which each point belongs to."""
+    height, width = canvas.shape
+    crossed = np.zeros((height, width + 1), np.bool_)
+    left, top, right, bottom = width, height, 0, 0
+    for point in range(len(points)):
+        is_last = point + 1 == len(points)
+        if not is_last and rings[point] == rings[point + 1]:
+            x0, y0, x1, y1 = (
+                points[point, 0] - 0.5,
+                points[point, 1] - 0.5,
+                points[point + 1, 0] - 0.5,
+                points[point + 1, 1] - 0.5,
+            )
+            for row in range(max(math.ceil(min(y0, y1)), 0), min(math.ceil(max(y0, y1)), height)):
+                column = min(max(math.ceil(x0 + (row - y0) / (y1 - y0) * (x1 - x0)), 0), width)
+                crossed[row, column] ^= True
+                left, top, right, bottom = (
+                    min(left, column),
+                    min(top, row),
+                    max(right, column + 1),
+                    max(bottom, row + 1),
+                )
+        if is_last or owners[point] != owners[point + 1]:
+            for row in range(top, bottom):
+                is_inside = False
+                for column in range(left, right):
+                    is_inside ^= crossed[row, column]
+                    crossed[row, column] = False
+                    if is_inside:
+                        canvas[row, column] = owners[point] + 1
+            left, top, right, bottom = width, height, 0, 0
+
+
+def _painted(shapes: Array, size: tuple[int, int]) -> Array:
+    """The number, from 1, of the last shape that holds each pixel's centre."""
+    parts, owners = shapely.get_parts(shapes, return_index=True)
+    rings, part_of = shapely.get_rings(parts, return_index=True)
+    points, ring_of = shapely.get_coordinates(rings, return_index=True)
+    canvas = np.zeros(size, np.int32)
+    _fill(points, ring_of, owners[part_of][ring_of], canvas)
+    return canvas
 
 
 def _write_png(path: Path, picture: Array) -> None:
-    path.parent.mkdir(exist_ok=True)
     path.write_bytes(cv2.imencode(".png", picture)[1].tobytes())
 
 
@@ -80,14 +118,14 @@ class DatasetWriter:
         shapes[lone], keep[lone], origins[lone] = shapely.buffer(shapes[lone], DOT_UM / mpp), True, "reader point"
         order = np.flatnonzero(keep)
         order = order[np.lexsort([-shapely.area(shapes[order]), origins[order] == "reader"])]
-        instances = np.zeros(size, np.int32)
-        for number, row in enumerate(order, 1):
-            _paint(instances, shapes[row], number)
-        shown, renumbered = np.unique(np.append(instances, 0), return_inverse=True)
-        _write_png(self.folder / "labels" / f"{name}.png", renumbered[:-1].reshape(size).astype(np.uint16))
+        instances = _painted(shapes[order], size)
+        is_shown = np.bincount(instances.ravel(), minlength=len(order) + 1)[1:] > 0
+        _write_png(
+            self.folder / "labels" / f"{name}.png", np.append(0, np.cumsum(is_shown)).astype(np.uint16)[instances]
+        )
         rows = [
             {"id": number, "class": classes[row], "origin": origins[row]}
-            for number, row in enumerate(order[shown[1:] - 1], 1)
+            for number, row in enumerate(order[is_shown], 1)
         ]
         (self.folder / "classes" / f"{name}.csv").write_bytes(csv_bytes(("id", "class", "origin"), rows))
         return len(rows)
@@ -102,39 +140,38 @@ class DatasetWriter:
         about: Mapping[str, object],
     ) -> int:
         """Cut a region into fields at the slide's own resolution, and return their number."""
-        view, region, before = View(slide, mpp, min(mpp), tolerance=0.01), zone.region, len(self._rows)
+        view, region = View(slide, mpp, min(mpp), tolerance=0.01), zone.region
         if region.shape.is_empty:
             return 0
-        around = view.box_around(region.shape.bounds).within(view.extent)
-        tree = shapely.STRtree(labels.shapes)
+        around, tree = view.box_around(region.shape.bounds).within(view.extent), shapely.STRtree(labels.shapes)
+        fields = []
         for part in Box(0, 0, around.width, around.height).split(FIELD_SIDE):
             box = Box(*(np.array(part) + np.tile(around[:2], 2)).tolist())
             place = shapely.box(*(np.array(box) * np.tile(view.scale, 2)))
-            near = np.sort(tree.query(place))
-            area, shapes = (
-                shapely.transform(shape, lambda points, corner=box[:2]: points / view.scale - corner)
-                for shape in (
-                    shapely.intersection(region.shape, place),
-                    labels.shapes[near],
-                )
+            if (area := shapely.intersection(region.shape, place)).area > 0:
+                self._counts[prefix] += 1
+                fields.append((f"{prefix}_{self._counts[prefix]:04}", box, area, np.sort(tree.query(place))))
+
+        def write(field: tuple[str, Box, shapely.Geometry, Array]) -> dict[str, object]:
+            name, box, area, near = field
+            size = (box.height, box.width)
+            shapes = shapely.transform(
+                np.append(labels.shapes[near], area), lambda points: points / view.scale - box[:2]
             )
-            if area.area == 0:
-                continue
-            self._counts[prefix] += 1
-            name, size = f"{prefix}_{self._counts[prefix]:04}", (box.height, box.width)
-            _write_png(self.folder / "images" / f"{name}.png", view.read(box, np.full(3, 255.0))[..., ::-1])
-            mask = np.zeros(size, np.uint8)
-            _paint(mask, area, 255)
-            _write_png(self.folder / "areas" / f"{name}.png", mask)
+            _write_png(
+                self.folder / "images" / f"{name}.png",
+                cv2.cvtColor(view.read(box, np.full(3, 255.0)), cv2.COLOR_RGB2BGR),
+            )
+            _write_png(self.folder / "areas" / f"{name}.png", _painted(shapes[-1:], size).astype(np.uint8) * 255)
             nuclei = self._write_labels(
-                name, size, Labels(shapes, labels.classes[near], labels.origins[near]), view.mpp[0]
+                name, size, Labels(shapes[:-1], labels.classes[near], labels.origins[near]), view.mpp[0]
             )
-            x, y = place.bounds[:2]
-            own = {"name": name, "split": "none", "mpp": float(view.mpp[0]), "x": x, "y": y, "nuclei": nuclei}
-            self._rows.append(
-                {**about, **own, "region": region.name, "region_class": region.class_name, "tumour": zone.is_tumour}
-            )
-        return len(self._rows) - before
+            x, y = (view.scale * box[:2]).tolist()
+            return {"name": name, "split": "none", "mpp": float(view.mpp[0]), "x": x, "y": y, "nuclei": nuclei}
+
+        shared = {**about, "region": region.name, "region_class": region.class_name, "tumour": zone.is_tumour}
+        self._rows += [shared | row for row in ordered_map(write, fields, default_workers())]
+        return len(fields)
 
     def finish(self) -> None:
         (self.folder / "manifest.csv").write_bytes(csv_bytes(_COLUMNS, self._rows))

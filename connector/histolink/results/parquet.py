@@ -112,4 +112,4 @@ def read_cells(path: Path) -> Cells:
         name: indices(name, _NAMES[name]) if name in _NAMES else table[name].to_numpy() for name in cells.measurements
     }
     centres = np.column_stack([table["x"], table["y"]])
-    return Cells(records["ring"][:, :-1], centres, indices("class", CLASS_NAMES), measurements)
+    return Cells(records["ring"][:, :-1].copy(), centres, indices("class", CLASS_NAMES), measurements)

@@ -8,6 +8,8 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+import pyarrow as pa
+
 from histolink.cells import EXCLUDED, Cells
 from histolink.markers.names import OUTLINES_ONLY
 from histolink.pipeline import Analysis, Batch, Tiles
@@ -43,6 +45,7 @@ def _write_cells(analysis: Analysis, tiles: Tiles, folder: Path) -> dict[str, An
         table.flush()
         excluded.flush()
         features.finish()
+    pa.default_memory_pool().release_unused()
     return figures.render()
 
 

@@ -10,7 +10,7 @@ import cv2
 import numpy as np
 import onnxruntime
 
-from histolink.arrays import Array, Pixels
+from histolink.arrays import Pixels
 from histolink.errors import InputError
 from histolink.segment.engine import Detections
 from histolink.segment.stars import RAYS, find_peaks, outlines_of, pool_rays, suppress_overlaps
@@ -73,3 +73,8 @@ class BuiltinEngine:
         anchors = (peaks + 0.5) * self._grid + offsets
         keep = suppress_overlaps(anchors, rays, rays.max(axis=1), max(pixels.shape), self._max_overlap)
         return Detections(anchors[keep], outlines_of(anchors[keep], rays[keep]), 1 / (1 + np.exp(-strength[keep])))
+
+    def release(self) -> None:
+        options = onnxruntime.RunOptions()
+        options.add_run_config_entry("memory.enable_memory_arena_shrinkage", "cpu:0")
+        self._session.run(None, {"pixels": np.zeros((1, 8, 8, 4), np.uint8)}, options)

@@ -24,3 +24,6 @@ class Engine(Protocol):
 
     def detect(self, pixels: Pixels) -> Detections:
         """Find the nuclei in a tile balanced to the slide's white. Its sides are multiples of 8."""
+
+    def release(self) -> None:
+        """Give back the memory that is kept between tiles."""

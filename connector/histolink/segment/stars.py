@@ -46,7 +46,7 @@ def pool_rays(logits: Array, ray_map: Array, peaks: Array, step: float, offsets:
     """
     for index in range(len(peaks)):
         x, y = peaks[index, 0], peaks[index, 1]
-        total = 0.0
+        total = np.float32(0)
         for row in range(y - 1, y + 2):
             for column in range(x - 1, x + 2):
                 weight = np.float32(math.exp(_SHARPNESS * (logits[row, column] - logits[y, x])))

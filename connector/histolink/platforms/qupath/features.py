@@ -2,12 +2,15 @@
 
 import json
 import math
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+import orjson
 import shapely
 
-from histolink.platforms.qupath.objects import KINDS, Hierarchy, PathObject, Roi
+from histolink.platforms.qupath.objects import DETECTION, KINDS, READINGS, Hierarchy, PathObject, Roi, ids_of
 
 
 def _rgb(colour: int | None) -> list[int]:
@@ -51,10 +54,34 @@ def _feature(item: PathObject) -> dict[str, Any]:
     return {name: value for name, value in feature.items() if value} | {"properties": properties}
 
 
+def _features(hierarchy: Hierarchy) -> Iterator[dict[str, Any]]:
+    """Our own nuclei are most of the objects, and differ from others of their class only in what the columns hold."""
+    xs, ys, offsets = hierarchy.outlines
+    is_plain = (hierarchy.keys > 0) & (hierarchy.kinds == DETECTION) & (np.diff(offsets) > 2)
+    is_plain &= ~(hierarchy.is_marked | hierarchy.has_other_measurements)
+    ids = ids_of(hierarchy.keys).view("S36")[:, 0]
+    properties: dict[int, dict[str, Any]] = {}
+    for row, kind in enumerate(hierarchy.classes.tolist()):
+        if not is_plain[row] or kind not in properties:
+            yield (feature := _feature(hierarchy.describe(row)))
+            if is_plain[row]:
+                properties[kind] = feature["properties"]
+            continue
+        points = np.append(np.arange(offsets[row], offsets[row + 1]), offsets[row])
+        ring = np.column_stack([xs[points], ys[points]]).astype(float).round(2)
+        readings = zip(READINGS.values(), hierarchy.readings[row].tolist(), strict=True)
+        own = properties[kind] | {"measurements": {name: value for name, value in readings if math.isfinite(value)}}
+        yield {
+            "type": "Feature",
+            "id": ids[row].decode(),
+            "geometry": {"type": "Polygon", "coordinates": [ring]},
+            "properties": own,
+        }
+
+
 def write_features(path: Path, hierarchy: Hierarchy | None) -> None:
-    with path.open("w", encoding="utf-8") as file:
-        file.write('{"type":"FeatureCollection","features":[')
-        for row in range(len(hierarchy.kinds) if hierarchy else 0):
-            assert hierarchy is not None
-            file.write(",\n" * (row > 0) + json.dumps(_feature(hierarchy.describe(row)), separators=(",", ":")))
-        file.write("]}\n")
+    with path.open("wb") as file:
+        file.write(b'{"type":"FeatureCollection","features":[')
+        for row, feature in enumerate(_features(hierarchy) if hierarchy else []):
+            file.write(b",\n" * (row > 0) + orjson.dumps(feature, option=orjson.OPT_SERIALIZE_NUMPY))
+        file.write(b"]}\n")

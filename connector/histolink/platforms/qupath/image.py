@@ -32,6 +32,7 @@ from histolink.regions import Region, is_ignored
 from histolink.results.geojson import QUPATH_CLASSES
 from histolink.tally import Row
 
+_CHUNK = 20_000
 _SCORES = {
     "area_mm2": "Tissue area mm^2",
     "cells": "Nuclei",
@@ -220,9 +221,12 @@ class Image:
 
     def store(self, cells: Cells) -> tuple[Cells, Array]:
         """Nuclei as QuPath will hold them, in single precision, and the hashes of those outlines."""
-        outlines = self._in_qupath(cells.outlines)
-        hashes, centres, _ = summarise(Outlines.of(outlines))
-        return replace(cells, outlines=outlines + self._origin, centres=centres + self._origin), hashes
+        hashes, centres = np.empty(len(cells), np.uint64), np.empty((len(cells), 2))
+        for rows in (slice(start, start + _CHUNK) for start in range(0, len(cells), _CHUNK)):
+            outlines = self._in_qupath(cells.outlines[rows])
+            hashes[rows], centres[rows], _ = summarise(Outlines.of(outlines))
+            cells.outlines[rows] = outlines + self._origin
+        return replace(cells, centres=centres + self._origin), hashes
 
     def _annotated(
         self, scores: Mapping[str, Row], resting: Collection[str]

@@ -19,7 +19,7 @@ from histolink.platforms.qupath.locate import Locator, file_name, open_entry, wi
 from histolink.platforms.qupath.objects import ImageData, Store
 from histolink.platforms.qupath.project import Entry, Project
 from histolink.platforms.qupath.stores import open_store, push
-from histolink.platforms.reconcile import Plan
+from histolink.platforms.reconcile import Outcome, Plan
 from histolink.platforms.syncing import Finder, add_flags, describe_plan, nothing_to_do, table_name
 from histolink.results.files import file_digest
 from histolink.results.folder import WITHIN, Record, ResultFolder, Source
@@ -93,36 +93,39 @@ class _Sync:
                 return nothing_to_do(planned.image.regions)
             return describe_plan(planned.plan, planned.settings.marker, planned.notes)
 
+    def _score(
+        self, planned: _Planned, source: Source, key: str, results: Path, folder: Path
+    ) -> tuple[Outcome, SlideDraft]:
+        image, plan, marker, options = planned.image, planned.plan, planned.settings.marker, self._options
+        analysis = Analysis(planned.slide, image.regions, options.engine, planned.settings, options.workers)
+        finder = Finder(lambda: analysis, results, key, planned.nuclei_fingerprint, marker, progress=options.progress)
+        finder.find(plan.stale_regions)
+        outcome = plan.finish(finder.cells, image.store, marker, analysis.mpp)
+        del finder
+        draft = SlideDraft(folder, source, key, planned.patient, analysis, analysis.as_tiles(outcome.counted))
+        draft.record["notes"] = planned.notes
+        drawn = plan.present.centres[plan.corrected[plan.present.is_by_hand[plan.corrected]]]
+        others = image.others(plan.ours)[1]
+        add_flags(draft.record, plan, readers_disagree=outcome.disputed, drawn_nuclei=drawn, other_detections=others)
+        return outcome, draft
+
     def sync(self, entry: Entry, source: Source, key: str, results: ResultFolder) -> Record | str:
-        started, options = time.perf_counter(), self._options
+        started = time.perf_counter()
         if (data := self._read(entry)) is None:
             return nothing_to_do()
         self._store.check_writable(entry)
         with self._planned(entry, data) as planned:
-            image, plan, marker = planned.image, planned.plan, planned.settings.marker
+            image, plan = planned.image, planned.plan
             if not plan.has_work:
                 return nothing_to_do(image.regions)
             inputs = partial(fingerprint, planned.nuclei_fingerprint, planned.settings, planned.patient, key)
             if not self._forget_deletions and (record := results.current(key, inputs(data.digest))):
                 return record | {"outcome": "unchanged"}
             results.check_slide_is_ours(key)
-            analysis = Analysis(planned.slide, image.regions, options.engine, planned.settings, options.workers)
-            finder = Finder(
-                lambda: analysis, results.path, key, planned.nuclei_fingerprint, marker, progress=options.progress
-            )
-            finder.find(plan.stale_regions)
-            outcome = plan.finish(finder.cells, image.store, marker, analysis.mpp)
             with results.drafting() as folder:
-                draft = SlideDraft(folder, source, key, planned.patient, analysis, analysis.as_tiles(outcome.counted))
-                draft.record["notes"] = planned.notes
-                drawn = plan.present.centres[plan.corrected[plan.present.is_by_hand[plan.corrected]]]
-                add_flags(
-                    draft.record,
-                    plan,
-                    readers_disagree=outcome.disputed,
-                    drawn_nuclei=drawn,
-                    other_detections=image.others(plan.ours)[1],
-                )
+                outcome, draft = self._score(planned, source, key, results.path, folder)
+                # Writing needs memory of its own, and by now the survey, the cache and the slide are done with.
+                planned.slide.close()
                 changes = push(self._store, self._project, entry, image, outcome, plan, draft.record["rows"])
                 record = draft.commit(
                     results, inputs(file_digest(entry.data_file) if changes else data.digest), started

@@ -21,7 +21,7 @@ def decode_text(data: bytes) -> str:
     if data.isascii():
         return data.decode()
     halves = data.replace(b"\xc0\x80", b"\0").decode("utf-8", "surrogatepass")
-    return halves.encode("utf-16", "surrogatepass").decode("utf-16", "surrogatepass")
+    return halves.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
 
 
 class Item(NamedTuple):
