@@ -12,7 +12,7 @@ import trustme
 
 import histolink
 from cytomine_support import every_generation, nuclei
-from fake_cytomine import CURRENT, GENERATIONS, Cytomine, serve
+from fake_cytomine import COMMUNITY, CURRENT, GENERATIONS, LEGACY, Cytomine, serve
 from fake_cytomine.api import Refusal
 from histolink.cli import main
 from histolink.platforms.cytomine.transport import signature
@@ -65,7 +65,6 @@ def test_a_token_is_asked_for_before_each_request(site, tmp_path):
         (lambda site: site.bot.update(privateKey="changed"), "does not accept the keys"),
         (lambda site: site.project.update(isReadOnly=True), "read-only"),
         (lambda site: site.project.update(isRestricted=True), "restricted"),
-        (lambda site: site.bot.update(guestByNow=True), "guest"),
         (lambda site: site.project.update(ontology=None), "no ontology"),
         (lambda site: site.image.update(physicalSizeX=None, physicalSizeY=None), "--mpp"),
     ],
@@ -74,6 +73,17 @@ def test_what_cannot_work_fails_before_any_pixel_is_read(spoil, cause, site, cyt
     spoil(site)
     assert cause in cytomine("sync", status=2).err
     assert (site.writes, [path for _, path, _ in site.log if ".png" in path]) == ([], [])
+
+
+@pytest.mark.parametrize("generation", [LEGACY, COMMUNITY])
+def test_a_guest_is_refused_at_once_where_the_server_says_who_is_one(site, cytomine):
+    site.bot.update(guestByNow=True)
+    assert ("guest" in cytomine("sync", status=2).err, site.writes) == (True, [])
+
+
+def test_three_separate_planes_are_not_taken_for_colour(site, cytomine):
+    site.image["channels"] = 3
+    assert "3 channels" in cytomine("sync", status=None).err
 
 
 def test_a_manager_may_write_to_a_read_only_project(site, cytomine):

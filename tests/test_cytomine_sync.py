@@ -5,8 +5,10 @@ import io
 import random
 import subprocess
 import sys
+import threading
 import time
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -14,6 +16,7 @@ import shapely
 from pyarrow import parquet
 from shapely.affinity import translate
 
+import histolink
 from cytomine_support import ROI, SECOND, assert_on_the_nuclei, counts, every_generation, nuclei, state
 from fake_cytomine import LEGACY, Cytomine, serve
 from fake_cytomine.api import Refusal
@@ -99,7 +102,7 @@ def test_regions_are_chosen_and_the_others_left_alone(option, site, cytomine):
     assert all(SECOND.intersects(site.shape(item)) for item in nuclei(site))
     cytomine("sync")
     before = state(site), site.properties_of(site.roi)
-    cytomine("sync", *option)
+    assert "regions_left_out" in cytomine("sync", *option).row()["flags"]
     assert (state(site), site.properties_of(site.roi)) == before
 
 
@@ -192,18 +195,86 @@ def test_a_property_that_a_person_changed_stays_theirs(site, cytomine):
     assert "histolink.allred" not in site.properties_of(site.image)
 
 
+def test_a_nucleus_that_holds_a_note_is_never_replaced(site, cytomine):
+    cells = int(cytomine("sync").row()["cells"])
+    noted = [item["id"] for item in graded(site, "Negative")[:4]]
+    site._new("meta.Property", site.properties, domainIdent=noted[0], key="note", value="mitosis")
+    site._new("meta.AttachedFile", site.files, domainIdent=noted[1], filename="photo.png")
+    site.descriptions[noted[2]], site.tags[noted[3]] = "Ask Ann", ["check"]
+    for options in (OTHER_MODEL, ()):
+        row = cytomine("sync", *options).row()
+        assert set(noted) <= site.annotations.keys()
+    writes = site.writes
+    assert (int(row["cells"]), len(nuclei(site)), cytomine("sync").row(), site.writes) == (cells, cells, row, writes)
+
+
+def test_renaming_or_deleting_a_grade_term_changes_no_score(site, cytomine):
+    row, before = cytomine("sync").row(), state(site)
+    strong, negative = site.terms[site.term("Strong")], site.term("Negative")
+    strong["name"] = "Strong positive"
+    assert cytomine("sync").row() == row
+    strong["name"] = "Strong"
+    del site.terms[negative]
+    for item in nuclei(site):
+        item["given"] = [vote for vote in item["given"] if vote[0] != negative]
+    assert (cytomine("sync").row(), state(site)) == (row, before)
+
+
+def test_reviewed_copies_count_without_their_drafts(site, cytomine):
+    region = site.review(site.roi)
+    expected = counts(cytomine("sync", "--reviewed-only").row())
+    item = graded(site, "Negative")[0]
+    site.review(item, "Strong")
+    del site.annotations[item["id"]], site.annotations[site.roi["id"]]
+    row = cytomine("sync", "--reviewed-only").row()
+    assert counts(row) == expected + Counter(Strong=1) - Counter(Negative=1)
+    assert site.properties_of(region)["histolink.cells"] == row["cells"]
+
+
+@pytest.mark.parametrize("action", ["sync", "pull"])
+def test_our_nuclei_are_not_taken_for_a_readers_when_the_ledger_is_deleted(action, site, cytomine):
+    cytomine("sync")
+    site.files.clear()
+    writes = site.writes
+    assert ("histolink-ledger-*" in cytomine(action, status=None).err, site.writes) == (True, writes)
+
+
+def test_scores_alone_leave_the_nuclei_on_the_server(site, cytomine):
+    cytomine("sync")
+    before = copy.deepcopy(nuclei(site))
+    row = cytomine("sync", *OTHER_MODEL, "--push", "scores").row()
+    assert (nuclei(site), site.properties_of(site.roi)["histolink.area_mm2"]) == (before, row["area_mm2"])
+
+
+def test_of_two_runs_at_once_only_one_pushes(site, cytomine, tmp_path):
+    for name in ("Negative", "Weak", "Moderate", "Strong"):
+        site.term(name)
+    both, posts = threading.Barrier(2), []
+
+    def line_up(method, path):
+        if (method, path) == ("POST", "/api/attachedfile.json") and len(posts) < 2:
+            posts.append(path)
+            both.wait(20)
+
+    site.fault = line_up
+    with ThreadPoolExecutor() as pool:
+        runs = list(pool.map(lambda name: histolink.cytomine_sync(site.project["id"], tmp_path / name), "ab"))
+    [failure] = [failure for run in runs for failure in run.failures]
+    assert "another histolink run" in str(failure.error)
+    assert (len(nuclei(site)), len(site.files)) == (int(cytomine("sync").row()["cells"]), 3)
+
+
 def test_a_hidden_layer_is_not_taken_for_deletions(site, cytomine):
     cytomine("sync")
     before, site.project["hideUsersLayers"] = site.writes, True
     result = cytomine("sync", "--public-key", site.ann["publicKey"], "--private-key", site.ann["privateKey"], status=1)
     assert ("hides the layer" in result.err, site.writes) == (True, before)
+    assert "pull as a manager" in cytomine("pull", status=2).err
 
 
 @pytest.fixture
 def expected(generation, scan, tmp_path):
     """The nuclei and scores of both regions after a run in which nothing goes wrong."""
-    import histolink
-
     with serve(Cytomine(generation)) as calm:
         image = calm.add_image("case_ER.svs", scan, 0.25)
         regions = [calm.draw(image, shape) for shape in (ROI, SECOND)]

@@ -4,6 +4,7 @@ import contextlib
 import itertools
 import re
 import threading
+from collections import ChainMap
 from typing import Any, NamedTuple
 
 import cv2
@@ -63,7 +64,7 @@ class Cytomine:
         self.project = self._new(
             "project.Project", name="Study", ontology=7, isReadOnly=False, isRestricted=False, hideUsersLayers=False
         )
-        self.managers, self.job_history = set(), []
+        self.managers, self.job_history, self.descriptions, self.tags = set(), [], {}, {}
         self.bot, self.ann, self.ben, self.cat = (self.add_user(name) for name in ("bot", "ann", "ben", "cat"))
         for number in range(25):
             self.term(f"Other {number}")
@@ -88,6 +89,8 @@ class Cytomine:
             if old_fields
             else {"physicalSizeX": mpp, "physicalSizeY": mpp, "depth": 1, "zoom": 5, "channels": 3}
         )
+        if self.generation == CURRENT:
+            sizes |= {"channels": 1, "extrinsicChannels": 3}
         image = self._new(
             "image.ImageInstance",
             self.images,
@@ -183,7 +186,8 @@ class Cytomine:
 
     @route("GET", "user/current.json")
     def _current(self, request):
-        return request.user
+        left_out = ("class", "guestByNow") * (self.generation == CURRENT)
+        return {key: value for key, value in request.user.items() if key not in left_out}
 
     @route("GET", "user/#.json")
     def _user(self, request, number):
@@ -300,7 +304,7 @@ class Cytomine:
         return {"annotation": {"id": self.annotations.pop(number)["id"]}}
 
     def _owner(self, kind, number):
-        if (owner := found(self.images if number in self.images else self.annotations, number))["class"] != kind:
+        if (owner := found(ChainMap(self.images, self.annotations, self.reviews), number))["class"] != kind:
             raise Refusal(404, f"{kind} with id {number} was not found")
         return {"domainClassName": owner["class"], "domainIdent": number}
 
@@ -315,6 +319,16 @@ class Cytomine:
             ],
             request.query,
         )
+
+    @route("GET", "domain/*/#/description.json")
+    def _description(self, request, kind, number):
+        self._owner(kind, number)
+        return {"data": found(self.descriptions, number)}
+
+    @route("GET", "domain/*/#/tag_domain_association.json")
+    def _tags(self, request, kind, number):
+        self._owner(kind, number)
+        return page([{"tagName": name} for name in self.tags.get(number, [])], request.query)
 
     def _checked(self, item):
         if not (isinstance(item["value"], str) and item["value"].strip() and len(item["key"]) <= 255):

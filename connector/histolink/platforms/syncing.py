@@ -92,5 +92,6 @@ def add_flags(record: Record, plan: Plan, **places: Array) -> None:
         flagged = np.flatnonzero(counts).tolist()
         for index in flagged + [-1] * any(zones[zone].is_pooled for zone in flagged):
             rows[index]["flags"].append(flag)
+    rows[-1]["flags"] += ["regions_left_out"] * bool(plan.resting)
     if is_mostly.any():
         record["notes"].append(_MOSTLY.format(", ".join(zones[zone].region.name for zone in np.flatnonzero(is_mostly))))

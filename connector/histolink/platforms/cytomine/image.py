@@ -5,20 +5,23 @@ import math
 from collections import Counter
 from collections.abc import Collection, Sequence
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 
 import numpy as np
 import orjson
 import shapely
 
 from histolink.arrays import Array
-from histolink.cells import READINGS, UNCLASSIFIED, areas_and_centres
+from histolink.cells import CLASSES, READINGS, UNCLASSIFIED, areas_and_centres
 from histolink.errors import SlideError
+from histolink.parallel import ordered_map
 from histolink.platforms.cytomine.frame import canonical, flipped_shapes, hashes_of
+from histolink.platforms.cytomine.metadata import Owner, has_notes
 from histolink.platforms.cytomine.project import Project
-from histolink.platforms.cytomine.record import PushRecord
+from histolink.platforms.cytomine.record import PUSH, PushRecord
 from histolink.platforms.cytomine.server import LEGACY, Item
-from histolink.platforms.ledger import DELETED, PENDING, Ledger
+from histolink.platforms.cytomine.transport import CONNECTIONS
+from histolink.platforms.ledger import DELETED, OUTDATED, PENDING, PUSHED, Ledger
 from histolink.platforms.outline_keys import keys_of
 from histolink.platforms.present import AS_FOUND, GRADES, LARGEST_NUCLEUS_UM2, NOT_COUNTED, Present, meaning_of
 from histolink.regions import TUMOUR_CLASSES, Region, is_ignored
@@ -70,6 +73,10 @@ class Image:
         if server.generation == LEGACY:
             items |= self._jobs_annotations(info["id"], senders - project.people.keys())
         self.reviews = {item["parentIdent"]: item for item in server.annotations(info["id"], reviewed="true")}
+        # A reviewed copy outlives its draft.
+        for draft in self.reviews.keys() - items.keys():
+            review = self.reviews[draft]
+            items[draft] = {"id": draft, "user": review["user"], "location": review["location"], "heir": review}
         known = set(record.pushes["id"].tolist())
         # Of two copies of one nucleus, the first is kept, so the one that the record names goes first.
         self.items = sorted(items.values(), key=lambda item: (item["id"] not in known, item["id"]))
@@ -77,7 +84,10 @@ class Image:
         self._hashes, self._rings = outlines_in(self.shapes)
         self.ids = np.array([item["id"] for item in self.items], np.int64)
         self.users = np.array([item["user"] for item in self.items], np.int64)
-        self.keys = self._identify()
+        self.pushes = self._identify()
+        """By row, with key 0 where it is not ours."""
+        self.keys = self.pushes["key"]
+        self.terms = project.terms | self._renamed_terms()
 
     def _jobs_annotations(self, image: int, users: Collection[int]) -> dict[int, Item]:
         """Each job has a layer of its own, which is listed only on request, and goes when the job is deleted."""
@@ -87,10 +97,29 @@ class Image:
     def _identify(self) -> Array:
         """Ours are those that the record names, and any with one of our outlines that arrived without our hearing."""
         pushes = self._record.pushes
-        by_id = dict(zip(pushes["id"].tolist(), pushes["key"].tolist(), strict=True))
-        named = np.array([by_id.get(number, 0) for number in self.ids.tolist()], np.uint64)
+        by_id, by_key = ({value: row for row, value in enumerate(pushes[name].tolist())} for name in ("id", "key"))
         unheard = np.where(np.isin(self.users, pushes["user"]), keys_among(self._hashes, pushes["key"]), np.uint64(0))
-        return np.where(named > 0, named, unheard)
+        pairs = zip(self.ids.tolist(), unheard.tolist(), strict=True)
+        rows = np.array([by_id.get(number, by_key.get(key, -1)) for number, key in pairs], int)
+        return np.asarray(np.append(pushes, np.zeros(1, PUSH))[rows])
+
+    def _renamed_terms(self) -> dict[int, str]:
+        """A term that we sent as a grade keeps that meaning under a name that we do not know."""
+        pushes, names = self._record.pushes, self._project.terms
+        sent = set(zip(pushes["term"].tolist(), pushes["class"].tolist(), strict=True))
+        return {term: CLASSES[grade] for term, grade in sent if term in names and meaning_of(names[term]) < 0}
+
+    def owner(self, row: int) -> Owner:
+        return Owner.of(self.items[row].get("heir", self.items[row]))
+
+    def find_notes(self, rows: Array) -> bool:
+        """Whether people hung anything on those nuclei, which are theirs from then on."""
+        look = partial(has_notes, self._project.server)
+        noted = rows[np.array(list(ordered_map(look, map(self.owner, rows.tolist()), CONNECTIONS)), bool)]
+        if len(noted):
+            self.pushes["has_notes"][noted] = True
+            del self.present, self._nuclei
+        return len(noted) > 0
 
     @cached_property
     def digest(self) -> str:
@@ -102,19 +131,22 @@ class Image:
 
     @cached_property
     def ledger(self) -> Ledger | None:
-        """A whole job's layer that has gone was tidied away, which says nothing against its nuclei."""
+        """Nuclei whose term was deleted from the ontology, or whose job's whole layer was, are due to be sent again."""
         ledger, pushes = self._record.ledger, self._record.pushes
-        if ledger is None or self._project.server.generation != LEGACY:
-            return ledger
-        is_gone = ~np.isin(pushes["user"], self.users) & ~np.isin(pushes["user"], list(self._project.people))
+        if ledger is None:
+            return None
         entries = ledger.entries.copy()
-        entries["state"][np.isin(entries["key"], pushes["key"][is_gone]) & (entries["state"] != DELETED)] = PENDING
+        states, lost_term = entries["state"], ~np.isin(pushes["term"], [0, *self.terms])
+        states[np.isin(entries["key"], pushes["key"][lost_term]) & (states == PUSHED)] = OUTDATED
+        if self._project.server.generation == LEGACY:
+            is_gone = ~np.isin(pushes["user"], self.users) & ~np.isin(pushes["user"], list(self._project.people))
+            states[np.isin(entries["key"], pushes["key"][is_gone]) & (states != DELETED)] = PENDING
         return replace(ledger, entries=entries)
 
     def term_names(self, row: int) -> list[str]:
         """The reviewed copy's, if there is one."""
         item = self.reviews.get(self.items[row]["id"], self.items[row])
-        return sorted({self._project.terms.get(term, str(term)) for term, _ in terms_by_user(item)})
+        return sorted({self.terms.get(term, str(term)) for term, _ in terms_by_user(item)})
 
     @cached_property
     def _is_region(self) -> Array:
@@ -139,39 +171,25 @@ class Image:
 
     def votes(self, row: int) -> list[tuple[int, int]]:
         """People's (term, user) on a nucleus: all but the term that we sent it with."""
-        item, key, terms = self.items[row], self.keys[row], self._project.terms
-        sent = self._sent_as.get(int(key))
-        return [
-            (term, user)
-            for term, user in terms_by_user(item)
-            if (meaning_of(terms.get(term, "?")), user) != (sent, item["user"])
-        ]
-
-    @cached_property
-    def _sent_as(self) -> dict[int, int]:
-        sent = (
-            dict(zip(self.ledger.entries["key"].tolist(), self.ledger.entries["class"].tolist(), strict=True))
-            if self.ledger
-            else {}
-        )
-        # One that a push was about to remove has left the ledger, but its key still tells its class.
-        for kind in range(UNCLASSIFIED + 1):
-            sent |= dict.fromkeys(self.keys[self.keys == keys_of(self._hashes, kind)].tolist(), kind)
-        return sent
+        sent = (int(self.pushes["term"][row]), self.items[row]["user"])
+        return [vote for vote in terms_by_user(self.items[row]) if vote != sent]
 
     def _verdict(self, row: int) -> tuple[int, bool, bool]:
         """A nucleus's class, whether nobody has touched its terms, and whether readers are split over it.
 
         The class is the reviewed one, else that of most readers, else ours.
         """
-        item, terms = self.items[row], self._project.terms
+        item, terms, sent = self.items[row], self.terms, self.pushes[row]
         review, votes = self.reviews.get(item["id"]), self.votes(row)
         deciding = terms_by_user(review) if review else votes or terms_by_user(item)
         meanings = Counter(meaning_of(terms.get(term, "?")) for term, _ in deciding)
+        if not deciding and sent["term"] and sent["term"] not in terms:
+            meanings[int(sent["class"])] = 1
         # "Tumour" beside a grade only says what kind of cell has that grade.
         ranked = (meanings - Counter({AS_FOUND: meanings[AS_FOUND]}) or meanings).most_common(2) or [(UNCLASSIFIED, 0)]
         is_split = len(ranked) > 1 and ranked[0][1] == ranked[1][1]
-        return AS_FOUND if is_split else ranked[0][0], not (review or votes or item.get("nbComments")), is_split
+        is_touched = review or votes or item.get("nbComments") or sent["has_notes"]
+        return AS_FOUND if is_split else ranked[0][0], not is_touched, is_split
 
     @cached_property
     def _nuclei(self) -> tuple[Array, Array]:
@@ -196,15 +214,11 @@ class Image:
 
     @cached_property
     def present(self) -> Present:
-        (rows, verdicts), pushes = self._nuclei, self._record.pushes
+        rows, verdicts = self._nuclei
         shapes, keys = self.shapes[rows], self.keys[rows]
-        values = dict(zip(pushes["key"].tolist(), pushes["readings"], strict=True))
 
         def readings(chosen: Array) -> dict[str, Array]:
-            blank = np.full(len(READINGS), np.nan, np.float32)
-            table = np.array([values.get(key, blank) for key in keys[chosen].tolist()], np.float32).reshape(
-                -1, len(READINGS)
-            )
+            table = np.where(keys[chosen, None] > 0, self.pushes["readings"][rows[chosen]], np.float32(np.nan))
             return dict(zip(READINGS, table.T, strict=True))
 
         def outlines(chosen: Array) -> tuple[Array, Array]:

@@ -1,12 +1,14 @@
 """Properties and attached files, on an image or an annotation."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
 
 from histolink.platforms.cytomine.server import Item, Server
+from histolink.platforms.cytomine.transport import ServerError
 
 PREFIX = "histolink."
 """Starts the key of every property of ours."""
+RESULT_FILES = "histolink-result-"
 
 
 class Owner(NamedTuple):
@@ -52,8 +54,22 @@ def attachments(server: Server, owner: Owner) -> Sequence[Item]:
     return sorted(server.collection(f"{owner.path}/attachedfile.json"), key=lambda item: item["id"])
 
 
-def attach(server: Server, owner: Owner, files: Mapping[str, bytes], family: str) -> None:
-    """Add those of the files that are not there, and then remove all others whose names start with `family`."""
+def has_notes(server: Server, owner: Owner) -> bool:
+    """Whether anything hangs on it that would be deleted with it. No search shows this."""
+    for kind in ("property", "description", "tag_domain_association", "attachedfile"):
+        try:
+            reply = server.get(f"{owner.path}/{kind}.json")
+        except ServerError as error:
+            if error.status != 404:
+                raise
+        else:
+            if reply.get("collection", reply):
+                return True
+    return False
+
+
+def attach(server: Server, owner: Owner, files: Mapping[str, bytes]) -> list[Item]:
+    """Add those of the files that are not there. Returns all that are attached then."""
     listed: list[Item] = []
 
     def missing() -> list[str]:
@@ -68,7 +84,12 @@ def attach(server: Server, owner: Owner, files: Mapping[str, bytes], family: str
         return reply
 
     server.create(missing, send, "the attached files")
-    kept = {item["filename"]: item["id"] for item in listed if item["filename"] in files}.values()
+    return listed
+
+
+def keep_only(server: Server, listed: Sequence[Item], names: Collection[str], family: str) -> None:
+    """Remove the files whose names start with `family`, but for the first copy of each of `names`."""
+    kept = {item["filename"]: item["id"] for item in reversed(listed) if item["filename"] in names}.values()
     server.delete(
         f"attachedfile/{item['id']}.json"
         for item in listed

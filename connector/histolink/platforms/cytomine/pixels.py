@@ -66,7 +66,8 @@ def open_image(server: Server, image: Item, given_mpp: tuple[float, float] | Non
     # Where `resolution` is the pixel size, `depth` counts zoom levels and not planes.
     if "physicalSizeX" in image and max(image.get("depth") or 1, image.get("duration") or 1) > 1:
         raise UnsuitableSlideError("it is a stack of planes: upload the one to analyse")
-    if (image.get("channels") or 1) not in (1, 3):
+    # Servers that state `extrinsicChannels` count the three colours of a picture as one channel.
+    if (image.get("channels") or 1) not in ((1,) if "extrinsicChannels" in image else (1, 3)):
         raise UnsuitableSlideError(
             f"it has {image['channels']} channels, as fluorescence does; only brightfield is analysed"
         )

@@ -5,7 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from histolink.parallel import ordered_map
-from histolink.platforms.cytomine.metadata import PREFIX, Owner, attach, set_properties
+from histolink.platforms.cytomine.metadata import PREFIX, RESULT_FILES, Owner, attach, keep_only, set_properties
 from histolink.platforms.cytomine.record import RecordFile
 from histolink.platforms.cytomine.server import Server
 from histolink.platforms.cytomine.transport import CONNECTIONS
@@ -16,7 +16,6 @@ from histolink.runs import fingerprint, scores_csv
 from histolink.tally import Row
 
 _NOT_SCORES = ("slide", "patient", "region", "region_class")
-_FAMILY = "histolink-result-"
 
 
 def publish_scores(server: Server, file: RecordFile, rows: Mapping[Owner, Row], cleared: Collection[Owner]) -> None:
@@ -46,7 +45,7 @@ def publish_scores(server: Server, file: RecordFile, rows: Mapping[Owner, Row], 
 def publish_files(server: Server, image: Owner, folder: Path, record: Record, *, with_cells: bool) -> None:
     """Their names hold a hash of the scores, so the same result is not sent twice."""
     stem = (
-        _FAMILY
+        RESULT_FILES
         + fingerprint([{name: value for name, value in row.items() if name != "slide"} for row in record["rows"]])[:8]
     )
     files = {f"{stem}-scores.csv": scores_csv(record["rows"]), f"{stem}-{REPORT}": (folder / REPORT).read_bytes()}
@@ -55,4 +54,4 @@ def publish_files(server: Server, image: Owner, folder: Path, record: Record, *,
             f"{stem}-heat-map.jpg": heat_map(folder),
             f"{stem}-cells.parquet": (folder / "cells.parquet").read_bytes(),
         }
-    attach(server, image, files, _FAMILY)
+    keep_only(server, attach(server, image, files), files, RESULT_FILES)

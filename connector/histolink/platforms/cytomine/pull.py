@@ -7,6 +7,7 @@ from typing import Unpack
 
 import numpy as np
 
+from histolink.errors import InputError
 from histolink.options import AnyPath
 from histolink.parallel import ordered_map
 from histolink.platforms.cytomine.credentials import Login, credentials_from
@@ -50,9 +51,9 @@ class _Pull:
             if item["value"] not in written.get(item["key"], ())
         ]
 
-    def _region_readings(self, region: tuple[str, Item], record: PushRecord) -> Iterator[Row]:
+    def _region_readings(self, region: tuple[str, Item, Owner], record: PushRecord) -> Iterator[Row]:
         """Cytomine does not say who set a property, so it goes to whoever drew the region."""
-        name, item = region
+        name, item, owner = region
         for term, user in terms_by_user(item):
             yield {
                 "region": name,
@@ -60,7 +61,7 @@ class _Pull:
                 "score": "term",
                 "value": self._project.terms.get(term, term),
             }
-        for score in self._scores(Owner.of(item), record):
+        for score in self._scores(owner, record):
             yield score | {"region": name, "reader": self._reader(item["user"])}
 
     def _nucleus_readings(self, image: Image, plan: Plan) -> Iterator[Row]:
@@ -72,7 +73,7 @@ class _Pull:
             if review := image.reviews.get(item["id"]):
                 votes += [(term, review["reviewUser"], True) for term in review.get("term") or []]
             for term, user, is_review in votes:
-                name = self._project.terms.get(term, str(term))
+                name = image.terms.get(term, str(term))
                 label = label_of(meaning_of(name), name)
                 yield {
                     "annotation": item["id"],
@@ -91,7 +92,10 @@ class _Pull:
             return "no annotations"
         mpp = pixel_size(stated_mpp(info), self._mpp)
         image = Image(self._project, info, record, mpp)
-        ledger, items = image.ledger, {str(item["id"]): item for item in image.items}
+        ledger, items = (
+            image.ledger,
+            {str(item["id"]): (item, image.owner(row)) for row, item in enumerate(image.items)},
+        )
         plan = Plan(
             ledger,
             image.present,
@@ -99,7 +103,7 @@ class _Pull:
             self._selection.terms,
             ledger.fingerprint if ledger else "",
         )
-        regions = [(zone.region.name, items[zone.region.id]) for zone in plan.zoning.zones]
+        regions = [(zone.region.name, *items[zone.region.id]) for zone in plan.zoning.zones]
         for rows in ordered_map(lambda region: list(self._region_readings(region, record)), regions, CONNECTIONS):
             self._readings += [identity | row for row in rows]
         self._cell_readings += [identity | row for row in self._nucleus_readings(image, plan)]
@@ -137,6 +141,8 @@ def cytomine_pull(
     given = None if mpp is None else parse_mpp(mpp)
     with Server(credentials_from(keywords)) as server:
         opened = Project(server, project)
+        if opened.hides_layers:
+            raise InputError("the project hides readers' layers from this account: pull as a manager")
         selection = Selection(opened, keywords)
         pull = _Pull(opened, selection, given)
         return pull_into(

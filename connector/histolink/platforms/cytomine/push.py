@@ -25,28 +25,24 @@ from histolink.platforms.reconcile import Outcome
 _BATCH, _BATCH_ON_CURRENT = 200, 50
 
 
-def _pushes_of(image: Image, outcome: Outcome, user: int) -> tuple[Array, Array]:
+def _pushes_of(project: Project, image: Image, outcome: Outcome) -> tuple[Array, Array]:
     """The records of our nuclei that are on the server, and of those to be sent."""
-    rows = np.flatnonzero(image.present.keys > 0)
-    there, new = np.zeros(len(rows), PUSH), np.zeros(len(outcome.add), PUSH)
-    there["key"], there["id"], there["user"] = (
-        image.present.keys[rows],
-        image.ids[image.row_of(rows)],
-        image.users[image.row_of(rows)],
-    )
-    there["readings"] = np.column_stack(list(image.present.readings(rows).values()))
-    new["key"], new["user"] = outcome.add_keys, user
+    rows = np.flatnonzero(image.keys > 0)
+    there, new = image.pushes[rows], np.zeros(len(outcome.add), PUSH)
+    there["id"], there["user"] = image.ids[rows], image.users[rows]
+    new["key"], new["user"], new["class"] = outcome.add_keys, project.server.user["id"], outcome.add.classes
+    if (is_graded := new["class"] != UNCLASSIFIED).any():
+        new["term"][is_graded] = np.array(project.grade_terms())[new["class"][is_graded]]
     new["readings"] = np.column_stack(
         [outcome.add.measurements.get(name, np.full(len(new), np.nan)) for name in READINGS]
     )
     return there, new
 
 
-def _upload(project: Project, info: Item, outcome: Outcome, before: Array) -> Array:
+def _upload(project: Project, info: Item, outcome: Outcome, terms: list[int], before: Array) -> Array:
     """Returns the annotation id of each new nucleus. `before` are the ids that were there already."""
     server, cells, keys = project.server, outcome.add, outcome.add_keys
-    terms = project.grade_terms() if (cells.classes != UNCLASSIFIED).any() else []
-    locations, classes = well_known_text(cells, info["height"]), cells.classes.tolist()
+    locations = well_known_text(cells, info["height"])
     size = _BATCH_ON_CURRENT if server.generation == CURRENT else _BATCH
     arrived: dict[int, int] = {}
     unconfirmed: set[int] = set()
@@ -70,7 +66,7 @@ def _upload(project: Project, info: Item, outcome: Outcome, before: Array) -> Ar
     def send(rows: list[int]) -> object:
         unconfirmed.add(request := next(requests))
         items = [
-            {"location": locations[row], "image": info["id"], "term": terms[classes[row] : classes[row] + 1]}
+            {"location": locations[row], "image": info["id"], "term": [terms[row]] if terms[row] else []}
             for row in rows
         ]
         reply = server.http.json("POST", "annotation.json", json=items)
@@ -86,7 +82,7 @@ def _upload(project: Project, info: Item, outcome: Outcome, before: Array) -> Ar
 
 
 def push_nuclei(project: Project, info: Item, file: RecordFile, image: Image, outcome: Outcome) -> None:
-    there, new = _pushes_of(image, outcome, project.server.user["id"])
+    there, new = _pushes_of(project, image, outcome)
     removed = image.ids[image.row_of(outcome.remove)]
     if len(new) or len(removed):
         entries = outcome.ledger.entries.copy()
@@ -95,7 +91,7 @@ def push_nuclei(project: Project, info: Item, file: RecordFile, image: Image, ou
             replace(file.record, ledger=replace(outcome.ledger, entries=entries), pushes=np.concatenate([there, new]))
         )
         project.server.delete(f"annotation/{number}.json" for number in removed.tolist())
-        new["id"] = _upload(project, info, outcome, image.ids)
+        new["id"] = _upload(project, info, outcome, new["term"].tolist(), image.ids)
     file.save(
         replace(file.record, ledger=outcome.ledger, pushes=np.concatenate([there[~np.isin(there["id"], removed)], new]))
     )

@@ -2,9 +2,10 @@
 
 import base64
 import gzip
-import hashlib
 import json
+import secrets
 import zlib
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -12,15 +13,39 @@ import numpy as np
 from histolink.arrays import Array
 from histolink.cells import READINGS
 from histolink.errors import SlideError
-from histolink.platforms.cytomine.metadata import Owner, attach, attachments
-from histolink.platforms.cytomine.server import Server
+from histolink.platforms.cytomine.metadata import (
+    PREFIX,
+    RESULT_FILES,
+    Owner,
+    attach,
+    attachments,
+    keep_only,
+    properties,
+)
+from histolink.platforms.cytomine.server import Item, Server
 from histolink.platforms.ledger import FORMAT_VERSION, Ledger, pack, unpack
 
 _FAMILY = "histolink-ledger-"
 _LARGEST = 1 << 30
 
-PUSH = np.dtype([("key", "<u8"), ("id", "<i8"), ("user", "<i8"), ("readings", "<f4", len(READINGS))])
-"""A nucleus's annotation (0 until it is seen to have arrived), who sent it, and its measurements."""
+_BUSY = "another histolink run is syncing it: run again when that has finished"
+_GONE = (
+    f"its attached file {_FAMILY}*, which tells our nuclei from people's, was deleted: attach it again, or start "
+    f"afresh by deleting our nuclei, the {PREFIX}* properties and the {RESULT_FILES}* files"
+)
+
+PUSH = np.dtype(
+    [
+        ("key", "<u8"),
+        ("id", "<i8"),
+        ("user", "<i8"),
+        ("term", "<i8"),
+        ("class", "u1"),
+        ("has_notes", "?"),
+        ("readings", "<f4", len(READINGS)),
+    ]
+)
+"""A nucleus's annotation (0 until it is seen to have arrived), who sent it with what term, and its measurements."""
 
 
 @dataclass(frozen=True)
@@ -48,14 +73,29 @@ class PushRecord:
         )
 
 
+def _version(name: str) -> int:
+    return int(name.removeprefix(_FAMILY)[:6] or 0)
+
+
+def _latest(listed: Sequence[Item]) -> tuple[str, int]:
+    """Its name and id. Of two runs that attached the same version, the first wins."""
+    own = [(item["filename"], item["id"]) for item in listed if item["filename"].startswith(_FAMILY)]
+    return max(own, key=lambda file: (_version(file[0]), -file[1]), default=("", 0))
+
+
 class RecordFile:
     """A new version is attached before the old one is removed, so there is always a whole one."""
 
     def __init__(self, server: Server, owner: Owner) -> None:
         self._server, self._owner = server, owner
-        versions = self._versions()
-        self._name, number = max(versions, default=("", 0))
-        self._has_leftovers = len(versions) > 1
+        listed = attachments(server, owner)
+        self._name, number = _latest(listed)
+        self._has_leftovers = sum(item["filename"].startswith(_FAMILY) for item in listed) > 1
+        if not self._name and (
+            any(item["filename"].startswith(RESULT_FILES) for item in listed)
+            or any(item["key"].startswith(PREFIX) for item in properties(server, owner))
+        ):
+            raise SlideError(_GONE)
         self.content = b""
         self.record = PushRecord()
         if self._name:
@@ -68,20 +108,18 @@ class RecordFile:
             except Exception as error:  # Archives and JSON each fail in their own ways.
                 raise SlideError(f"its attached file {self._name} is damaged ({error})") from error
 
-    def _versions(self) -> list[tuple[str, int]]:
-        """The names and ids of those attached, oldest first."""
-        listed = attachments(self._server, self._owner)
-        return sorted((item["filename"], item["id"]) for item in listed if item["filename"].startswith(_FAMILY))
-
     def save(self, record: PushRecord) -> None:
         """Nothing is written if it is unchanged, unless an interrupted run left older versions to remove."""
         content, name = record.to_bytes(), self._name
         if content == self.content and not self._has_leftovers:
             return
-        if max(self._versions(), default=("", 0))[0] != name:
-            raise SlideError("another histolink run is syncing it: run again when that has finished")
+        if _latest(attachments(self._server, self._owner))[0] != name:
+            raise SlideError(_BUSY)
         if content != self.content:
-            version = int(name.removeprefix(_FAMILY)[:6] or 0) + 1
-            name = f"{_FAMILY}{version:06}-{hashlib.sha256(content).hexdigest()[:8]}.gz"
-        attach(self._server, self._owner, {name: gzip.compress(content, 1, mtime=0)}, _FAMILY)
+            name = f"{_FAMILY}{_version(name) + 1:06}-{secrets.token_hex(4)}.gz"
+        listed = attach(self._server, self._owner, {name: gzip.compress(content, 1, mtime=0)})
+        if _latest(listed)[0] != name:
+            keep_only(self._server, listed, (), name)
+            raise SlideError(_BUSY)
+        keep_only(self._server, listed, [name], _FAMILY)
         self._name, self.content, self.record, self._has_leftovers = name, content, record, False

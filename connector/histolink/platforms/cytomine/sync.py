@@ -83,7 +83,12 @@ class _ImageSync:
         self._look()
 
     def _look(self) -> None:
-        self._image = image = Image(self._project, self._info, self._file.record, self._mpp)
+        self._image = Image(self._project, self._info, self._file.record, self._mpp)
+        self._free_to_go = np.empty(0, int)
+        self._make_plan()
+
+    def _make_plan(self) -> None:
+        image = self._image
         self._regions, self._chosen = self._selection.regions(image), self._selection.terms
         plan = partial(
             Plan,
@@ -113,16 +118,27 @@ class _ImageSync:
 
     def _finish(self, finder: Finder, done: Collection[str] | None) -> Outcome:
         store = partial(acceptable, size=(self._info["width"], self._info["height"]))
-        return self._plan.finish(finder.cells, store, self._marker, self._mpp, done)
+        while True:
+            outcome = self._plan.finish(finder.cells, store, self._marker, self._mpp, done)
+            rows = np.setdiff1d(self._image.row_of(outcome.remove), self._free_to_go)
+            self._free_to_go = np.union1d(self._free_to_go, rows)
+            if self._withholds(outcome) or not self._image.find_notes(rows):
+                return outcome
+            self._make_plan()
+
+    def _withholds(self, outcome: Outcome) -> bool:
+        is_too_many = self._wishes.push == "auto" and len(outcome.ledger.entries) > self._limit
+        return bool((is_too_many or self._wishes.push == "scores") and self._plan.stale.any())
 
     def _push(self, outcome: Outcome, finder: Finder) -> bool:
-        """Returns whether the nuclei of the stale regions were withheld."""
-        is_too_many = self._wishes.push == "auto" and len(outcome.ledger.entries) > self._limit
-        if is_withheld := bool((is_too_many or self._wishes.push == "scores") and self._plan.stale.any()):
-            outcome = self._finish(finder, ())
+        """Returns whether the nuclei were withheld, in which case those already on the server stay as they are."""
+        if self._withholds(outcome):
+            ledger = self._file.record.ledger or self._finish(finder, ()).ledger
+            self._file.save(replace(self._file.record, ledger=replace(ledger, marker=self._marker)))
+            return True
         push_nuclei(self._project, self._info, self._file, self._image, outcome)
         self._added, self._removed = self._added + len(outcome.add), self._removed + len(outcome.remove)
-        return is_withheld
+        return False
 
     def _analyse(self, finder: Finder, before_region: BeforeRegion | None) -> None:
         done: list[Region] = []
@@ -171,12 +187,11 @@ class _ImageSync:
             return nothing_to_do(self._regions)
         record = results.current(key, self._inputs()) or self._work(source, key, results, before_region)
         server, image = self._project.server, Owner.of(self._info)
-        owners = {str(item["id"]): Owner.of(item) for item in self._image.items}
+        owners = {str(number): self._image.owner(row) for row, number in enumerate(self._image.ids.tolist())}
         zones = [zone.region.id for zone in self._plan.zoning.zones]
         rows = {owners[name]: row for name, row in zip(zones, record["rows"], strict=False) if name in owners}
-        cleared = [
-            owners[name] for name in self._file.record.written.keys() & owners.keys() - self._plan.resting.keys()
-        ]
+        written, resting = self._file.record.written, self._plan.resting
+        cleared = [owner for name, owner in owners.items() if str(owner.id) in written and name not in resting]
         publish_scores(server, self._file, rows | {image: record["rows"][-1]}, cleared)
         publish_files(server, image, results.path / key, record, with_cells=record["nuclei_withheld"])
         is_changed = self._added or self._removed

@@ -168,7 +168,8 @@ def open_entry(entry: Entry, path: Path) -> Iterator[Slide]:
             raise
         except (KeyError, IndexError, TypeError, ValueError, AttributeError) as error:
             raise SlideError(f"its entry in the project is malformed ({error!r})") from error
-        yield slide
+        # Unlike a reader, the stack may be closed twice, so a caller can let go of the slide early.
+        yield replace(slide, close=stack.close)
 
 
 def with_project_stains(profile: Profile, stains: str | None) -> Profile:
