@@ -111,7 +111,7 @@ class PaquoStore:
             or item.getColor() is not None
             or item.isLocked()
             or item.hasChildObjects()
-            or item.hasMetadata()
+            or not item.getMetadata().isEmpty()
             for item in objects
         ]
         return Hierarchy(
