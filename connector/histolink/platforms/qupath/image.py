@@ -126,7 +126,8 @@ class Image:
             roi = hierarchy.describe(row).outline
             is_here = not (roi.shape.is_empty or any(roi.plane[1:]))
             centres[row], areas[row] = roi.shape.centroid.coords[0] if is_here else np.nan, roi.shape.area
-            hashes[row] = summarise(Outlines.of(np.array([[centres[row], (areas[row], 0)]])))[0][0]
+            # The two stores trace an ellipse differently, and agree only on its centre, up to rounding error.
+            hashes[row] = summarise(Outlines.of(np.floor(8 * centres[None, None, row] + 1 / 3)))[0][0]
         return hashes, centres + self._origin, areas
 
     @cached_property
