@@ -36,7 +36,7 @@ class Score:
     flags: tuple[str, ...] = ()
 
 
-def wilson_interval(positive: int, cells: int) -> tuple[float, float]:
+def wilson_interval(positive: float, cells: float) -> tuple[float, float]:
     """The 95% interval of a percentage, from counting alone."""
     middle = positive + _Z_95**2 / 2
     spread = _Z_95 * math.sqrt(positive * (cells - positive) / cells + _Z_95**2 / 4)

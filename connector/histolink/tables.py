@@ -3,13 +3,21 @@
 import csv
 import io
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 from histolink.errors import InputError
 
 _LARGEST_FILE = 64 << 20
 _SEPARATORS = ",;\t|"
+
+
+def _shown(cell: Any) -> str:
+    """A workbook stores 70% as 0.7."""
+    if type(cell.value) in (int, float) and re.search(r"[0#] ?%", cell.number_format):
+        return f"{100 * cell.value:.10g}%"
+    return "" if cell.value is None else str(cell.value)
 
 
 def _grids(path: Path) -> Iterator[list[list[str]]]:
@@ -19,7 +27,7 @@ def _grids(path: Path) -> Iterator[list[list[str]]]:
 
         book = openpyxl.load_workbook(io.BytesIO(path.read_bytes()), read_only=True, data_only=True)
         for sheet in book:
-            yield [["" if cell is None else str(cell) for cell in row] for row in sheet.iter_rows(values_only=True)]
+            yield [[_shown(cell) for cell in row] for row in sheet.iter_rows()]
         return
     text = path.read_text(encoding="utf-8-sig")
     for separator in _SEPARATORS:
@@ -31,37 +39,54 @@ def _column_of(heading: str, columns: Mapping[str, Sequence[str]]) -> str | None
     return next((name for name, aliases in columns.items() if plain == name or plain in aliases), None)
 
 
-def read_table(path: Path, columns: Mapping[str, Sequence[str]]) -> list[tuple[int, dict[str, str]]]:
-    """The rows with their numbers. `columns` maps each wanted name to its other spellings; the first is required.
-
-    The header is the row that names the most of them.
-    """
-    key = next(iter(columns))
+def read_rows(
+    path: Path, merit: Callable[[list[str]], float], wanted: str
+) -> tuple[list[str], list[tuple[int, list[str]]]]:
+    """The header, which is the first row of the highest `merit` above 0, and the rows below it with their numbers."""
     try:
         if path.stat().st_size > _LARGEST_FILE:
             raise ValueError(f"it is larger than {_LARGEST_FILE >> 20} MB")
         headers = [
-            (sum(name is not None for name in names), names, number, grid)
+            (own, number, grid)
             for grid in _grids(path)
             for number, row in enumerate(grid[:50], 1)
-            if key in (names := [_column_of(heading, columns) for heading in row])
+            if (own := merit(row))
         ]
     except UnicodeDecodeError as error:
         raise InputError(f"{path} is not UTF-8 text: save it as CSV UTF-8 or as .xlsx") from error
     except Exception as error:  # A damaged workbook can raise nearly anything.
         raise InputError(f"{path} cannot be read: {error}") from error
     if not headers:
-        raise InputError(f"{path} has no column named {key!r} in its first 50 rows")
-    _, names, header, grid = max(headers, key=lambda found: found[0])
-    if repeated := [name for name in columns if names.count(name) > 1]:
-        raise InputError(f"{path}, row {header}: more than one column means {repeated[0]!r}")
-    rows = []
-    for number, row in enumerate(grid[header:], header + 1):
-        if any(cell.strip() for cell in row[len(names) :]):
+        raise InputError(f"{path} has no column named {wanted} in its first 50 rows")
+    _, start, grid = max(headers, key=lambda found: found[0])
+    header, rows = grid[start - 1], []
+    for number, row in enumerate(grid[start:], start + 1):
+        cells = [cell.strip() for cell in row]
+        if any(cells[len(header) :]):
             raise InputError(
                 f"{path}, row {number}: it has more cells than the header; put quotes around text with separators"
             )
-        cells = {name: cell.strip() for name, cell in zip(names, row, strict=False) if name and cell.strip()}
-        if cells and row != grid[header - 1]:
-            rows.append((number, cells))
-    return rows
+        if any(cells) and row != header:
+            rows.append((number, (cells + [""] * len(header))[: len(header)]))
+    return header, rows
+
+
+def read_table(path: Path, columns: Mapping[str, Sequence[str]]) -> list[tuple[int, dict[str, str]]]:
+    """The rows with their numbers. `columns` maps each wanted name to its other spellings; the first is required.
+
+    The header is the row that names the most of them.
+    """
+    key = next(iter(columns))
+
+    def merit(row: list[str]) -> int:
+        names = [name for heading in row if (name := _column_of(heading, columns))]
+        return len(names) * (key in names)
+
+    header, rows = read_rows(path, merit, repr(key))
+    names = [_column_of(heading, columns) for heading in header]
+    if repeated := [name for name in columns if names.count(name) > 1]:
+        raise InputError(f"{path}: more than one column means {repeated[0]!r}")
+    named = (
+        (number, {name: cell for name, cell in zip(names, row, strict=True) if name and cell}) for number, row in rows
+    )
+    return [(number, cells) for number, cells in named if cells]

@@ -9,7 +9,7 @@ OUTLINES_ONLY = "none"
 MARKERS = (*NUCLEAR, OUTLINES_ONLY)
 LABELS = {"er": "ER", "pr": "PR", "ki67": "Ki-67", OUTLINES_ONLY: "outlines only"}
 
-_SPELLINGS = {
+SPELLINGS = {
     "er": r"er(?:[ _-]?(?:alpha|α))?|esr1|o?estrogen(?:[ _-]receptor)?",
     "pr": r"pg?r|progesterone(?:[ _-]receptor)?",
     "ki67": r"ki[ _-]?67|mib[ _-]?1",
@@ -21,7 +21,7 @@ _SPELLINGS = {
 
 def parse_marker(text: str) -> str:
     for marker in MARKERS:
-        if re.fullmatch(_SPELLINGS[marker], text.strip(), re.IGNORECASE):
+        if re.fullmatch(SPELLINGS[marker], text.strip(), re.IGNORECASE):
             return marker
     raise InputError(f"unknown marker {text!r}: choose from {', '.join(MARKERS)}")
 
@@ -31,7 +31,7 @@ def _stains_named(text: str) -> list[str]:
     text = re.sub(r"^(?i:[ep]r)[ _-]\d{4}|(?<=\d)er", " ", text)
     return [
         marker
-        for marker, spelling in _SPELLINGS.items()
+        for marker, spelling in SPELLINGS.items()
         if re.search(rf"(?<![^\W\d_])(?:{spelling})(?![^\W_])", text, re.IGNORECASE)
     ]
 

@@ -1,0 +1,117 @@
+"""A score table, long or wide, as one reading for each filled cell."""
+
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+from histolink.agreement.headings import is_remark, parse_heading, roles_in, words_of
+from histolink.agreement.measures import tidy
+from histolink.errors import InputError
+from histolink.tables import read_rows
+
+ONLY_READER = "pathologist"
+_IDS = ("slide", "case", "patient", "region")
+
+
+class Names(NamedTuple):
+    """What a row calls its case."""
+
+    slide: str
+    case: str
+    patient: str
+    region: str
+
+
+class Reading(NamedTuple):
+    row: int
+    names: Names
+    reader: str
+    marker: str
+    measure: str
+    """Empty if the table does not say."""
+    text: str
+    repeat: str
+
+
+class _Column(NamedTuple):
+    at: int
+    marker: str
+    measure: str
+    reader: str
+
+
+def _merit(row: list[str]) -> float:
+    """A title such as "Slide scores" has no other cell beside it."""
+    roles, filled = roles_in(row)[0], sum(bool(cell.strip()) for cell in row)
+    return (len(roles) + filled / 1000) * (filled > 1 and bool(roles.keys() & _IDS[:3]))
+
+
+def _score_columns(path: Path, header: list[str], column: str | None, notes: list[str]) -> list[_Column]:
+    roles, taken = roles_in(header)
+    free = [at for at, heading in enumerate(header) if at not in taken and not is_remark(heading)]
+    parsed = {at: _Column(at, *parse_heading(heading)) for at, heading in enumerate(header)}
+    named = [parsed[at] for at in free if parsed[at].measure or parsed[at].marker]
+    value = roles.get("value", roles.get("key"))
+    if column is not None:
+        columns = [parsed[at]._replace(reader="") for at in parsed if words_of(header[at]) == words_of(column)]
+        if not columns:
+            raise InputError(f"{path} has no column {column!r}; it has: {', '.join(header)}")
+    elif "reader" in roles:
+        # "Percent stroma" is not percent positive.
+        columns = [own for own in named if not own.reader]
+        columns = columns or [_Column(at, "", "", "") for at in (free if value is None else [value])]
+        if len(columns) > 1 and not (columns[0].measure or columns[0].marker):
+            raise InputError(f"{path}: say with --column which is the score: {', '.join(header[at] for at in free)}")
+    elif named:
+        columns = named
+    else:
+        columns = (
+            [_Column(at, "", "", header[at].strip()) for at in free] if value is None else [_Column(value, "", "", "")]
+        )
+    if not columns:
+        raise InputError(f"{path} has no column of scores; it has: {', '.join(header)}")
+    if len({own[1:] for own in columns}) < len(columns):
+        raise InputError(f"{path}: two columns hold the same score of the same reader; give each reader a name")
+    used = {own.at for own in columns} | set(roles.values())
+    if unused := [heading for at, heading in enumerate(header) if at not in used and heading.strip()]:
+        notes.append(f"Columns that were not read: {', '.join(unused)}.")
+    return columns
+
+
+def _keyed(key: str, text: str) -> tuple[str, str, str] | None:
+    """The marker, measure and value of a row that names its own score. A term such as "HER2 2+" holds all three."""
+    if key == "term" and (parts := re.fullmatch(r"(.+?)[ :=]+(\S+|low positive)", text, re.IGNORECASE)):
+        key, text = parts.groups()
+    marker, measure, rest = parse_heading(key)
+    return (marker, measure, text) if (marker or measure) and not rest else None
+
+
+def read_readings(path: Path, column: str | None, notes: list[str]) -> Iterator[Reading]:
+    header, rows = read_rows(path, _merit, "slide, case or patient, with another beside it,")
+    roles, columns = roles_in(header)[0], _score_columns(path, header, column, notes)
+    is_keyed = "key" in roles and [own.at for own in columns] == [roles.get("value")]
+    tidied: dict[str, str | None] = {}
+    skipped, spellings = set(), dict[str, str]()
+    for number, row in rows:
+        cells = {role: row[at] for role, at in roles.items()}
+        names = Names(*(cells.get(role, "").removeprefix("'") for role in _IDS))
+        reader = spellings.setdefault(cells.get("reader", "").casefold(), cells.get("reader", "")) or ONLY_READER
+        stain = cells.get("marker", "")
+        stain = stain and (parse_heading(stain).marker or stain.casefold())
+        for at, marker, measure, own_reader in columns:
+            text = row[at]
+            if is_keyed:
+                if not (found := _keyed(cells["key"], text)):
+                    skipped.add(cells["key"])
+                    continue
+                marker, measure, text = found
+            if text not in tidied:
+                tidied[text] = tidy(text)
+            if (value := tidied[text]) is None:
+                continue
+            if not any(names[:3]):
+                raise InputError(f"{path}, row {number}: it has a score but names no slide or case")
+            yield Reading(number, names, own_reader or reader, marker or stain, measure, value, cells.get("repeat", ""))
+    if skipped:
+        notes.append(f"Rows that hold no known score were not read: {', '.join(sorted(skipped))}.")
