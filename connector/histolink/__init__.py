@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 from histolink.errors import HistolinkError, InputError, SlideError
 
 if TYPE_CHECKING:
+    from histolink.agreement.study import Agreement, agree
     from histolink.batch import prelabel
     from histolink.demonstration import demo
     from histolink.platforms.cytomine.check import cytomine_check
@@ -20,6 +21,8 @@ if TYPE_CHECKING:
 
 __version__ = "0.1.0"
 __all__ = [
+    "Agreement",
+    "agree",
     "HistolinkError",
     "InputError",
     "Profile",
@@ -39,6 +42,8 @@ __all__ = [
 
 # Imported on first use, so that `histolink --help` loads no numerical library.
 _HOMES = {
+    "Agreement": "agreement.study",
+    "agree": "agreement.study",
     "Profile": "profile",
     "Run": "runs",
     "Score": "score",

@@ -21,6 +21,10 @@ _MOST_CLASSES, _MOST_READERS = 30, 100
 _log = logging.getLogger(__name__)
 
 
+class NoScoresError(InputError):
+    pass
+
+
 @dataclass(frozen=True)
 class Case:
     name: str
@@ -81,7 +85,7 @@ class Table:
         self.notes: list[str] = []
         readings = list(read_readings(path, options.column, self.notes))
         if not readings:
-            raise InputError(f"{path} holds no scores")
+            raise NoScoresError(f"{path} holds no scores")
         self._cases: dict[str, Case] = {}
         self._unnamed: dict[str, Measure] = {}
         self._values = defaultdict[tuple[str, str], dict[tuple[str, str], float]](dict)

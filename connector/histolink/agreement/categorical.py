@@ -11,6 +11,10 @@ from histolink.arrays import Array
 _ONE_CLASS = "every reading is in one class, so chance alone explains the agreement"
 
 
+def _both(first: Array, second: Array) -> Array:
+    return np.asarray(first.any(axis=1) & second.any(axis=1))
+
+
 def consensus(counts: Array, *, is_ordered: bool) -> Array:
     """The median or the commonest class. A tie is split, since dropping it would keep only the easy cases."""
     if is_ordered:
@@ -24,7 +28,7 @@ def consensus(counts: Array, *, is_ordered: bool) -> Array:
 
 def cohen_kappa(sample: Bootstrap, first: Array, second: Array, costs: Array) -> Estimate:
     """`costs` weigh each kind of disagreement."""
-    both, size = first.any(axis=1) & second.any(axis=1), len(costs)
+    both, size = _both(first, second), len(costs)
 
     def kappa(sums: Array) -> Array:
         expected = ((sums[:, 2 : 2 + size] @ costs) * sums[:, 2 + size :]).sum(axis=1) / sums[:, 0]
@@ -36,7 +40,7 @@ def cohen_kappa(sample: Bootstrap, first: Array, second: Array, costs: Array) ->
 
 def share_where(sample: Bootstrap, first: Array, second: Array, agrees: Array) -> Estimate:
     """The share of cases whose two classes are a pair that `agrees`."""
-    return sample.share(((first @ agrees) * second).sum(axis=1), first.any(axis=1) & second.any(axis=1))
+    return sample.share(((first @ agrees) * second).sum(axis=1), _both(first, second))
 
 
 def sensitivity_and_specificity(

@@ -83,6 +83,6 @@ class Bootstrap:
         if groups < 2:
             return Estimate(float(share), reason="one slide or patient gives no interval")
         variance = np.var(sums[:, 0] / sums[:, 1]) * groups / (groups - 1)
-        size = np.clip(share * (1 - share) / variance, groups, max(size, groups)) if variance > 1e-15 else groups
-        low, high = wilson_interval(share * size if share < 1 else size, size)
+        size = float(np.clip(share * (1 - share) / variance, groups, max(size, groups)) if variance > 1e-15 else groups)
+        low, high = wilson_interval(float(share * size), size)
         return Estimate(float(share), float(low) / 100, float(high) / 100)

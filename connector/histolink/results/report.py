@@ -26,7 +26,7 @@ def percent_text(value: float | None) -> str:
 
 
 @cache
-def _template() -> jinja2.Template:
+def template(name: str) -> jinja2.Template:
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("histolink.results"),
         autoescape=True,
@@ -46,11 +46,11 @@ def _template() -> jinja2.Template:
         "markers": LABELS,
         "meanings": MEANINGS,
     }
-    return environment.get_template("report.html.jinja")
+    return environment.get_template(f"{name}.html.jinja")
 
 
 def render_report(records: Sequence[Record], figures: Mapping[str, Any], failures: Sequence[Record] = ()) -> bytes:
     """Slides without `figures` get a link to the report in their own folder."""
     flags = {flag for record in records for row in record["rows"] for flag in row["flags"]}
-    page = _template().render(records=records, figures=figures, failures=failures, flags=flags, version=__version__)
+    page = template("report").render(records=records, figures=figures, failures=failures, flags=flags, version=__version__)
     return page.encode(errors="replace")
