@@ -81,3 +81,24 @@ def assert_same_nuclei(found, expected, within=2.0, share=0.98):
 
 def snapshot(folder):
     return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+def save_dataset(folder, fields, groups=None, points=False):
+    """`fields` are pairs of synthetic tissue and a class name for each nucleus, or None for no classes."""
+    manifest = ["name,split,group,mpp"]
+    for part in ("labels", "classes"):
+        (folder / part).mkdir(parents=True)
+    for number, (drawn, classes) in enumerate(fields):
+        name = f"field{number}"
+        save_field(folder / "images" / f"{name}.png", drawn.pixels())
+        manifest.append(f"{name},none,{groups[number] if groups else name},0.5")
+        if points:
+            rows = [f"{x:.0f},{y:.0f},{label}" for (x, y), label in zip(drawn.centres, classes, strict=True)]
+            (folder / "labels" / f"{name}.csv").write_text("\n".join(["x,y,class", *rows]))
+            continue
+        Image.fromarray(drawn.labels.astype(np.uint16)).save(folder / "labels" / f"{name}.png")
+        if classes is not None:
+            rows = [f"{row},{label}" for row, label in enumerate(classes, 1)]
+            (folder / "classes" / f"{name}.csv").write_text("\n".join(["id,class", *rows]))
+    (folder / "manifest.csv").write_text("\n".join(manifest))
+    return folder

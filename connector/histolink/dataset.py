@@ -1,14 +1,82 @@
-"""A dataset folder: `manifest.csv`, `images/`, `labels/` and optional `classes/`."""
+"""A dataset folder: `manifest.csv`, `images/`, `labels/` and optional `classes/` and `areas/`."""
 
-import csv
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 from PIL import Image
 
 from histolink.arrays import Array, Pixels
 from histolink.errors import InputError
+from histolink.tables import read_table
+
+_MANIFEST = ("name", "split", "group", "mpp", "slide", "entry", "x", "y", "marker", "reviewed")
+_MACHINE_MADE = ("machine", "other tool")
+_ORIGINS = (*_MACHINE_MADE, "reader", "reader point")
+_YES, _NO = ("true", "yes", "1"), ("false", "no", "0", "")
+
+_Row = dict[str, str]
+
+
+class Reference(NamedTuple):
+    """A field's labelled nuclei, a row each, in the field's pixels."""
+
+    centres: Array
+    classes: Array
+    """As written; empty where there is none."""
+    is_truth: Array
+    """A person made or reviewed it."""
+    is_point: Array
+    instances: Array | None
+    """The row, from 1, of the outline that holds each pixel."""
+
+
+@contextmanager
+def _at(path: Path, number: int) -> Iterator[None]:
+    try:
+        yield
+    except ValueError as error:
+        raise InputError(f"{path}, row {number}: {error}") from error
+
+
+def _rows(path: Path, *columns: str) -> list[tuple[int, _Row]]:
+    return read_table(path, dict.fromkeys(columns, ()))
+
+
+def _text(row: _Row, column: str) -> str:
+    if column not in row:
+        raise ValueError(f"it has no {column}")
+    return row[column]
+
+
+def _number(row: _Row, column: str) -> float:
+    text = _text(row, column)
+    try:
+        value = float(text.replace(",", "."))
+    except ValueError:
+        value = math.nan
+    if not math.isfinite(value):
+        raise ValueError(f"{column} must be a number, not {text!r}")
+    return value
+
+
+def _origin(row: _Row) -> str:
+    if (origin := row.get("origin", "reader").lower()) not in _ORIGINS:
+        raise ValueError(f"origin must be one of {', '.join(_ORIGINS)}, not {origin!r}")
+    return origin
+
+
+@contextmanager
+def _opened(path: Path) -> Iterator[Image.Image]:
+    try:
+        with Image.open(path) as image:
+            yield image
+    except (OSError, Image.DecompressionBombError) as error:
+        raise InputError(f"{path} cannot be read: {error}") from error
 
 
 @dataclass(frozen=True)
@@ -21,24 +89,119 @@ class Field:
     group: str
     mpp: float
     image_path: Path
+    marker: str = ""
+    is_reviewed: bool = False
+    slide: str = ""
+    entry: str = ""
+    """The slide's number on the platform that it was pulled from."""
+    corner: tuple[float, float] | None = None
+    """Where it lies on the slide, in level-0 pixels."""
 
     def pixels(self) -> Pixels:
-        with Image.open(self.image_path) as image:
+        with _opened(self.image_path) as image:
             return np.asarray(image.convert("RGB"))
+
+    def _shape(self) -> tuple[int, int]:
+        with _opened(self.image_path) as image:
+            return image.height, image.width
+
+    def _map(self, path: Path) -> Array:
+        with _opened(path) as image:
+            values = np.asarray(image)
+        if values.shape != self._shape():
+            raise InputError(f"{path} must have one channel and the size of {self.image_path.name}")
+        return values
 
     def instances(self) -> Array:
         """The nucleus id of every pixel; 0 is background."""
-        with Image.open(self.folder / "labels" / f"{self.name}.png") as image:
-            return np.asarray(image).astype(np.uint16)
+        return self._map(self.folder / "labels" / f"{self.name}.png").astype(np.uint16)
+
+    def labelled_area(self) -> Array:
+        path = self.folder / "areas" / f"{self.name}.png"
+        return self._map(path) > 0 if path.exists() else np.ones(self._shape(), bool)
+
+    def _is_truth(self, origins: list[str]) -> Array:
+        return np.array([self.is_reviewed or origin not in _MACHINE_MADE for origin in origins], bool)
+
+    def _points(self, path: Path) -> Reference:
+        places, classes, origins = [], [], []
+        height, width = self._shape()
+        for number, row in _rows(path, "x", "y", "class", "origin"):
+            with _at(path, number):
+                x, y = _number(row, "x"), _number(row, "y")
+                if not (0 <= x <= width and 0 <= y <= height):
+                    raise ValueError(f"({x:g}, {y:g}) lies outside the image's {width} x {height} pixels")
+                origins.append(_origin(row))
+            places.append((x, y))
+            classes.append(row.get("class", ""))
+        # A point names a pixel, and stands for its middle.
+        centres = np.minimum(np.array(places).reshape(-1, 2) + 0.5, (width - 0.5, height - 0.5))
+        return Reference(centres, np.array(classes, object), self._is_truth(origins), np.ones(len(places), bool), None)
+
+    def _outlines(self) -> Reference:
+        instances, path = self.instances(), self.folder / "classes" / f"{self.name}.csv"
+        ys, xs = np.nonzero(instances)
+        ids, rows, areas = np.unique(instances[ys, xs], return_inverse=True, return_counts=True)
+        listed: dict[float, tuple[str, str]] = {}
+        for number, row in _rows(path, "id", "class", "origin") if path.exists() else []:
+            with _at(path, number):
+                label = row.get("class", ""), _origin(row)
+                if listed.setdefault(_number(row, "id"), label) != label:
+                    raise ValueError(f"id {row['id']} is listed earlier with other values")
+        labels = [listed.get(number, ("", "reader")) for number in ids.tolist()]
+        origins = [origin for _, origin in labels]
+        is_point = np.array([origin == "reader point" for origin in origins], bool)
+        centres = np.column_stack([np.bincount(rows, along) / areas for along in (xs, ys)]) + 0.5
+        instances[ys, xs] = np.where(is_point[rows], 0, rows + 1)
+        classes = np.array([name for name, _ in labels], object)
+        return Reference(centres, classes, self._is_truth(origins), is_point, instances)
+
+    def reference(self) -> Reference | None:
+        """Its outlines, else its points; None if it has no file of labels."""
+        if (self.folder / "labels" / f"{self.name}.png").exists():
+            return self._outlines()
+        path = self.folder / "labels" / f"{self.name}.csv"
+        return self._points(path) if path.exists() else None
+
+
+def _field(folder: Path, row: _Row, images: dict[str, list[Path]]) -> Field:
+    name = _text(row, "name")
+    if len(found := images.get(name, [])) != 1:
+        raise ValueError(f"images/ holds {len(found) or 'no'} files named {name!r}")
+    if (mpp := _number(row, "mpp")) <= 0:
+        raise ValueError(f"mpp must be above 0, not {row['mpp']}")
+    if (reviewed := row.get("reviewed", "").lower()) not in _YES + _NO:
+        raise ValueError(f"reviewed must be true or false, not {row['reviewed']!r}")
+    return Field(
+        folder,
+        found[0].stem,
+        row.get("split", "none"),
+        _text(row, "group"),
+        mpp,
+        found[0],
+        marker=row.get("marker", ""),
+        is_reviewed=reviewed in _YES,
+        # `pull` puts an apostrophe before a name that a spreadsheet would run as a formula.
+        slide=row.get("slide", "").removeprefix("'"),
+        entry=row.get("entry", ""),
+        corner=(_number(row, "x"), _number(row, "y")) if "slide" in row and row.keys() & {"x", "y"} else None,
+    )
 
 
 def read_dataset(folder: Path) -> list[Field]:
     manifest = folder / "manifest.csv"
     if not manifest.is_file():
         raise InputError(f"{folder} is not a dataset folder: it has no manifest.csv")
-    images = {path.stem: path for path in (folder / "images").iterdir()}
-    with manifest.open(encoding="utf-8-sig", newline="") as lines:
-        return [
-            Field(folder, row["name"], row["split"], row["group"], float(row["mpp"]), images[row["name"]])
-            for row in csv.DictReader(lines)
-        ]
+    if not (folder / "images").is_dir():
+        raise InputError(f"{folder} is not a dataset folder: it has no images folder")
+    images: dict[str, list[Path]] = {}
+    for path in (folder / "images").iterdir():
+        for name in {path.name, path.stem}:
+            images.setdefault(name, []).append(path)
+    fields: dict[str, Field] = {}
+    for number, row in _rows(manifest, *_MANIFEST):
+        with _at(manifest, number):
+            field = _field(folder, row, images)
+            if fields.setdefault(field.name, field) is not field:
+                raise ValueError(f"{field.name!r} is listed twice")
+    return list(fields.values())
