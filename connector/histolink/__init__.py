@@ -22,13 +22,13 @@ if TYPE_CHECKING:
 __version__ = "0.1.0"
 __all__ = [
     "Agreement",
-    "agree",
     "HistolinkError",
     "InputError",
     "Profile",
     "Run",
     "Score",
     "SlideError",
+    "agree",
     "cytomine_check",
     "cytomine_pull",
     "cytomine_sync",

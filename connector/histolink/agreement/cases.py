@@ -110,7 +110,8 @@ class Table:
 
         @cache
         def place(names: Names, marker: str) -> tuple[str, str]:
-            name = ", ".join(filter(None, (names.slide or names.case or names.patient, names.slide and names.case)))
+            name = names.case if names.slide in names.case else f"{names.slide}, {names.case}".removesuffix(", ")
+            name = name or names.patient
             name += f", {names.region}" * (names.region not in ("", "all"))
             key, group, scored = "\0".join(map(loosely, names)), loosely(names[coarsest]), None
             if software and (scored := software.find(names, marker)):

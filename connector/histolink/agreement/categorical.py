@@ -1,6 +1,6 @@
 """Agreement on classes. A reading is a row of shares over the classes: one 1, zeros if missing, or a split tie."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
 
 import numpy as np
@@ -26,16 +26,17 @@ def consensus(counts: Array, *, is_ordered: bool) -> Array:
     return np.asarray(is_chosen / np.maximum(is_chosen.sum(axis=1, keepdims=True), 1))
 
 
-def cohen_kappa(sample: Bootstrap, first: Array, second: Array, costs: Array) -> Estimate:
-    """`costs` weigh each kind of disagreement."""
-    both, size = _both(first, second), len(costs)
+def cohen_kappas(sample: Bootstrap, first: Array, second: Array, costs: Mapping[str, Array]) -> dict[str, Estimate]:
+    """One for each way to weigh the kinds of disagreement."""
+    both, count = _both(first, second), len(costs)
+    observed = [np.einsum("ij,ij->i", first @ own, second) for own in costs.values()]
 
-    def kappa(sums: Array) -> Array:
-        expected = ((sums[:, 2 : 2 + size] @ costs) * sums[:, 2 + size :]).sum(axis=1) / sums[:, 0]
-        return np.asarray(1 - sums[:, 1] / expected)
+    def kappa(sums: Array, at: int, weights: Array) -> Array:
+        firsts, seconds = np.split(sums[:, count:], 2, axis=1)
+        return np.asarray(1 - sums[:, at] * firsts.sum(axis=1) / ((firsts @ weights) * seconds).sum(axis=1))
 
-    terms = np.column_stack([both, ((first @ costs) * second).sum(axis=1), first, second]) * both[:, None]
-    return sample.estimate(terms, kappa, _ONE_CLASS)
+    statistics = {name: partial(kappa, at=at, weights=own) for at, (name, own) in enumerate(costs.items())}
+    return sample.estimates(np.column_stack([*observed, first, second]) * both[:, None], statistics, _ONE_CLASS)
 
 
 def share_where(sample: Bootstrap, first: Array, second: Array, agrees: Array) -> Estimate:

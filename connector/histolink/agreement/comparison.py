@@ -61,13 +61,13 @@ class Comparison:
         costs = {"cohen_kappa": np.sign(gaps)}
         if self._is_ordered and len(gaps) > 2:
             costs |= {"weighted_kappa": gaps**2, "linear_weighted_kappa": gaps}
-        return {name: categorical.cohen_kappa(self._sample, first, second, own) for name, own in costs.items()}
+        return categorical.cohen_kappas(self._sample, first, second, costs)
 
     def _two_calls(self, reference: Array, ours: Array, is_positive: Array) -> Statistics:
         same = is_positive[:, None] == is_positive
         return {
             "agreement": categorical.share_where(self._sample, reference, ours, same),
-            "kappa": categorical.cohen_kappa(self._sample, reference, ours, 1.0 - same),
+            **categorical.cohen_kappas(self._sample, reference, ours, {"kappa": 1.0 - same}),
         } | categorical.sensitivity_and_specificity(self._sample, reference, ours, is_positive)
 
     def _at_cut_off(self, name: str, reference: Array, ours: Array) -> Statistics:
@@ -96,10 +96,12 @@ class Comparison:
             calls = self._two_calls(reference, ours, self._codes >= limit)
             call = "treatment" if self.panel.name == "allred" else "call"
             found |= {f"{call}_concordance": calls.pop("agreement"), f"{call}_kappa": calls.pop("kappa")} | calls
-        is_paired = (reference.any(axis=1) & ours.any(axis=1))[:, None]
+        is_paired = reference.sum(axis=1, keepdims=True) * ours.sum(axis=1, keepdims=True)
         by_class = zip(self._class_names, (reference * ours).T, ((reference + ours) * is_paired).T / 2, strict=True)
         return found | {
-            "class_agreement": {name: sample.share(*own, "nobody used this class") for name, *own in by_class},
+            "class_agreement": {
+                name: sample.share(both, used, "nobody used this class") for name, both, used in by_class
+            },
             "confusion": {"classes": self._class_names, "counts": (reference.T @ ours).tolist()},
         }
 
@@ -133,6 +135,9 @@ class Comparison:
                 "krippendorff_alpha": categorical.krippendorff_alpha(sample, self._counts, is_ordered=self._is_ordered),
                 "class_agreement": categorical.class_agreement(sample, self._counts, self._class_names),
             }
+            if np.isnan(readings).any():
+                complete = self._counts * ~np.isnan(readings.sum(axis=1, keepdims=True))
+                found["fleiss_kappa_complete"] = categorical.fleiss_kappa(sample, complete)
         found |= continuous.reliabilities(sample, readings, continuous.ICCS) if self._is_ordered else {}
         return {"cases": int(np.count_nonzero((~np.isnan(readings)).sum(axis=1) > 1))} | found
 

@@ -48,8 +48,8 @@ def _reliability(sums: Array, name: str) -> Array:
 
 def reliabilities(sample: Bootstrap, readings: Array, names: tuple[str, ...]) -> dict[str, Estimate]:
     """`names` are among `ICCS` and `krippendorff_alpha`."""
-    terms = _variance_terms(readings)
-    return {name: sample.estimate(terms, partial(_reliability, name=name), _NO_SPREAD) for name in names}
+    statistics = {name: partial(_reliability, name=name) for name in names}
+    return sample.estimates(_variance_terms(readings), statistics, _NO_SPREAD)
 
 
 def icc_2_1(first: Array, second: Array) -> float:
@@ -74,10 +74,9 @@ def differences(sample: Bootstrap, reference: Array, ours: Array) -> dict[str, E
     both = ~np.isnan(gaps)
     x, y, gap = (np.where(both, values, 0) for values in (reference, ours, gaps))
     moments, spread = np.column_stack([both, x, y, x * x, y * y, x * y]), np.column_stack([both, gap, gap**2])
+    limits = {"lower_limit": partial(_limit, side=-1), "upper_limit": partial(_limit, side=1)}
     return {
         "lin_ccc": sample.estimate(moments, _concordance, _NO_SPREAD),
         "mean_absolute_difference": sample.mean(abs(gaps)),
         "bias": sample.mean(gaps),
-        "lower_limit": sample.estimate(spread, partial(_limit, side=-1), "it needs two cases"),
-        "upper_limit": sample.estimate(spread, partial(_limit, side=1), "it needs two cases"),
-    }
+    } | sample.estimates(spread, limits, "it needs two cases", is_spread=True)

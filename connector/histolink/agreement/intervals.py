@@ -3,14 +3,16 @@
 Every statistic is a function of sums over cases, so one matrix product gives all the resamples at once.
 """
 
-from collections.abc import Callable, Hashable, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 from scipy import sparse, special
 
 from histolink.arrays import Array
 from histolink.score import wilson_interval
+
+Statistic: TypeAlias = Callable[[Array], Array]
 
 _RESAMPLES = 2000
 _MOST_BLOCKS = 500
@@ -37,6 +39,24 @@ def _bca(value: float, resampled: Array, left_out: Array) -> tuple[float, float]
     return min(float(low), value), max(float(high), value)
 
 
+def _summary(values: Array, undefined: str, is_spread: bool) -> Estimate:
+    """`values` are the sample's, the resamples', and those with one group left out."""
+    point, parts = float(values[0]), np.split(values[1:], [_RESAMPLES])
+    resampled, left_out = (part[np.isfinite(part)] for part in parts)
+    if not np.isfinite(point):
+        return Estimate(None, reason=undefined)
+    if len(left_out) < _FEWEST_GROUPS:
+        return Estimate(point, reason=f"an interval needs {_FEWEST_GROUPS} slides or patients")
+    if np.ptp(resampled) < 1e-12:
+        return Estimate(point, reason="every resample gives the same value, so there is no interval")
+    low, high = _bca(point, resampled, left_out)
+    if is_spread:
+        # No resample has a longer tail than the sample, so a spread's interval is at least the jackknife's.
+        reach = float(special.stdtrit(len(left_out) - 1, 0.975) * np.sqrt(left_out.var() * (len(left_out) - 1)))
+        low, high = min(low, point - reach), max(high, point + reach)
+    return Estimate(point, low, high)
+
+
 class Bootstrap:
     """`groups` names each case's patient or slide, which is resampled whole."""
 
@@ -48,25 +68,20 @@ class Bootstrap:
         self._pool = sparse.csr_array((np.ones(len(groups)), (blocks, np.arange(len(groups)))))
         self._weights = rng.multinomial(count, np.full(count, 1 / count), _RESAMPLES).astype(float)
 
-    def estimate(self, terms: Array, statistic: Callable[[Array], Array], undefined: str) -> Estimate:
-        """`terms` has a row for each case, of zeros where it does not count. `statistic` takes rows of their sums."""
-        blocks = self._pool @ terms.reshape(len(terms), -1).astype(float)
+    def estimates(
+        self, terms: Array, statistics: Mapping[str, Statistic], undefined: str, *, is_spread: bool = False
+    ) -> dict[str, Estimate]:
+        """`terms` has a row for each case, of zeros where it does not count. Each statistic takes rows of their sums."""
+        blocks = self._pool @ terms.reshape(len(terms), -1).astype(float, copy=False)
         total, is_used = blocks.sum(axis=0), blocks.any(axis=1)
         if not is_used.any():
-            return Estimate(None, reason="no case has the readings that it needs")
+            return dict.fromkeys(statistics, Estimate(None, reason="no case has the readings that it needs"))
+        sums = np.vstack([total, self._weights @ blocks, total - blocks[is_used]]).reshape(-1, *terms.shape[1:])
         with np.errstate(all="ignore"):
-            value, resampled, left_out = (
-                statistic(sums.reshape(-1, *terms.shape[1:]))
-                for sums in (total, self._weights @ blocks, total - blocks[is_used])
-            )
-        point, resampled, left_out = float(value[0]), resampled[np.isfinite(resampled)], left_out[np.isfinite(left_out)]
-        if not np.isfinite(point):
-            return Estimate(None, reason=undefined)
-        if len(left_out) < _FEWEST_GROUPS:
-            return Estimate(point, reason=f"an interval needs {_FEWEST_GROUPS} slides or patients")
-        if np.ptp(resampled) < 1e-12:
-            return Estimate(point, reason="every resample gives the same value, so there is no interval")
-        return Estimate(point, *_bca(point, resampled, left_out))
+            return {name: _summary(statistic(sums), undefined, is_spread) for name, statistic in statistics.items()}
+
+    def estimate(self, terms: Array, statistic: Statistic, undefined: str) -> Estimate:
+        return self.estimates(terms, {"": statistic}, undefined)[""]
 
     def mean(self, values: Array) -> Estimate:
         """Of those that are not NaN."""

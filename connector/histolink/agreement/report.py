@@ -24,6 +24,7 @@ _TITLES = {
     "weighted_kappa": "Weighted kappa (quadratic)",
     "linear_weighted_kappa": "Weighted kappa (linear)",
     "fleiss_kappa": "Fleiss' kappa",
+    "fleiss_kappa_complete": "Fleiss' kappa, on cases that all read",
     "krippendorff_alpha": "Krippendorff's alpha",
     "treatment_concordance": "Treatment concordance (0 and 2 against 3 to 8)",
     "call_concordance": "Agreement on positive or not",
@@ -80,7 +81,9 @@ def _shown(panel: Panel, value: float) -> str:
     if math.isnan(value) or value in levels:
         return levels.get(value, "")
     if levels:
-        return f"{levels[max(own for own in levels if own < value)]} / {levels[min(own for own in levels if own > value)]}"
+        return (
+            f"{levels[max(own for own in levels if own < value)]} / {levels[min(own for own in levels if own > value)]}"
+        )
     return f"{value:.4g}"
 
 
@@ -149,7 +152,9 @@ def _plots(comparison: Comparison, found: Statistics) -> list[dict[str, Any]]:
             "ticks": (both, _ticks(np.append(gaps, [0, *limits]))),
             "labels": ("mean of the two", f"{names[1]} minus {names[0]}"),
             "lines": [(limit, limit) for limit in limits or [0]],
-            "caption": "Bland-Altman" + ", with the bias and the 95% limits of agreement" * bool(limits) + f".{thinned}",
+            "caption": "Bland-Altman"
+            + ", with the bias and the 95% limits of agreement" * bool(limits)
+            + f".{thinned}",
         },
     ]
 
@@ -160,7 +165,11 @@ def _pair_grid(score: Statistics) -> dict[str, Any]:
         return {}
     name = next(name for name in ("icc_2_1", "weighted_kappa", "cohen_kappa") if name in pairs[0])
     cells = {tuple(pair["readers"][::way]): (pair[name], pair["cases"]) for pair in pairs for way in (1, -1)}
-    return {"title": _label(name), "names": score["reader_names"] + ["histolink"] * bool(score["software"]), "cells": cells}
+    return {
+        "title": _label(name),
+        "names": score["reader_names"] + ["histolink"] * bool(score["software"]),
+        "cells": cells,
+    }
 
 
 def render(

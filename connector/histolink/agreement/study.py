@@ -101,7 +101,11 @@ def agree(
             else:
                 cells, notes = cell_statistics(counts), notes + counts.notes
     comparisons = [Comparison(panel) for panel in panels if panel.software is not None or panel.readers[1:]]
-    notes += [f"{title_of(panel)} has only one reader." for panel in panels if panel.software is None and not panel.readers[1:]]
+    notes += [
+        f"{title_of(panel)} has only one reader."
+        for panel in panels
+        if panel.software is None and not panel.readers[1:]
+    ]
     if not (comparisons or cells):
         raise InputError(" ".join([f"{source} leaves nothing to compare.", *notes]))
     for note in notes:

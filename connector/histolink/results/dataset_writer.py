@@ -40,6 +40,9 @@ _COLUMNS = (
 )
 
 
+_READINGS = ("slide", "image", "region", "reader", "score", "value")
+
+
 class Labels(NamedTuple):
     """Nuclei in level-0 pixels; a point stands for one whose outline nobody drew."""
 
@@ -101,6 +104,8 @@ class DatasetWriter:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self._rows: list[dict[str, object]] = []
+        self.readings: list[dict[str, object]] = []
+        """People's own scores of regions and slides."""
         self._counts: Counter[str] = Counter()
         for name in ("images", "labels", "classes", "areas"):
             (folder / name).mkdir()
@@ -175,3 +180,4 @@ class DatasetWriter:
 
     def finish(self) -> None:
         (self.folder / "manifest.csv").write_bytes(csv_bytes(_COLUMNS, self._rows))
+        (self.folder / "readings.csv").write_bytes(csv_bytes(_READINGS, self.readings))

@@ -52,5 +52,7 @@ def template(name: str) -> jinja2.Template:
 def render_report(records: Sequence[Record], figures: Mapping[str, Any], failures: Sequence[Record] = ()) -> bytes:
     """Slides without `figures` get a link to the report in their own folder."""
     flags = {flag for record in records for row in record["rows"] for flag in row["flags"]}
-    page = template("report").render(records=records, figures=figures, failures=failures, flags=flags, version=__version__)
+    page = template("report").render(
+        records=records, figures=figures, failures=failures, flags=flags, version=__version__
+    )
     return page.encode(errors="replace")

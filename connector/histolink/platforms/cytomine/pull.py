@@ -28,14 +28,12 @@ from histolink.runs import Run
 from histolink.slides.pixel_size import parse_mpp, pixel_size
 from histolink.tally import Row
 
-_READINGS = ("slide", "image", "region", "reader", "score", "value")
 _CELL_READINGS = ("slide", "image", "annotation", "x", "y", "reader", "class", "reviewed")
 
 
 class _Pull:
     def __init__(self, project: Project, selection: Selection, mpp: tuple[float, float] | None) -> None:
         self._project, self._selection, self._mpp = project, selection, mpp
-        self._readings: list[Row] = []
         self._cell_readings: list[Row] = []
 
     def _reader(self, user: int) -> str:
@@ -87,7 +85,7 @@ class _Pull:
     def image(self, info: Item, dataset: DatasetWriter) -> str:
         server, identity = self._project.server, {"slide": image_name(info), "image": info["id"]}
         record = RecordFile(server, Owner.of(info)).record
-        self._readings += [identity | {"region": "all"} | score for score in self._scores(Owner.of(info), record)]
+        dataset.readings += [identity | {"region": "all"} | score for score in self._scores(Owner.of(info), record)]
         if not server.annotations(info["id"]):
             return "no annotations"
         mpp = pixel_size(stated_mpp(info), self._mpp)
@@ -105,7 +103,7 @@ class _Pull:
         )
         regions = [(zone.region.name, *items[zone.region.id]) for zone in plan.zoning.zones]
         for rows in ordered_map(lambda region: list(self._region_readings(region, record)), regions, CONNECTIONS):
-            self._readings += [identity | row for row in rows]
+            dataset.readings += [identity | row for row in rows]
         self._cell_readings += [identity | row for row in self._nucleus_readings(image, plan)]
 
         names = [", ".join(image.term_names(row)) for row in image.row_of(np.arange(len(image.present.keys))).tolist()]
@@ -123,8 +121,7 @@ class _Pull:
                 fields += dataset.add_region(str(info["id"]), slide, mpp, zone, labels, about)
         return f"{fields} fields, {len(plan.corrected):,} corrected nuclei"
 
-    def write_tables(self, folder: Path) -> None:
-        (folder / "readings.csv").write_bytes(csv_bytes(_READINGS, self._readings))
+    def write_cell_readings(self, folder: Path) -> None:
         (folder / "cell_readings.csv").write_bytes(csv_bytes(_CELL_READINGS, self._cell_readings))
 
 
@@ -148,5 +145,5 @@ def cytomine_pull(
         return pull_into(
             Path(output),
             [(image_name(info), partial(pull.image, info)) for info in selection.images],
-            pull.write_tables,
+            pull.write_cell_readings,
         )

@@ -1,7 +1,7 @@
 """`qupath pull`: a project's regions and corrected nuclei as a dataset folder, and its objects as GeoJSON."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 
@@ -13,7 +13,7 @@ from histolink.platforms.pulling import labelled_zones, pull_into
 from histolink.platforms.qupath.features import write_features
 from histolink.platforms.qupath.image import Image, has_regions
 from histolink.platforms.qupath.locate import Locator, file_name, open_entry
-from histolink.platforms.qupath.objects import TILE, Store
+from histolink.platforms.qupath.objects import PREFIX, TILE, Store
 from histolink.platforms.qupath.project import Entry, Project
 from histolink.platforms.qupath.stores import open_store
 from histolink.platforms.reconcile import Plan
@@ -46,6 +46,16 @@ def _zones(image: Image, plan: Plan) -> Iterator[tuple[Zone, Labels]]:
         yield zone, Labels(*map(np.concatenate, zip(extra, labels, strict=True)))
 
 
+def _add_readings(
+    dataset: DatasetWriter, entry: Entry, region: str, reader: str | None, values: Mapping[str, object]
+) -> None:
+    """QuPath names its own measurements as "Positive %" and "H-score", so only metadata is taken for a person's."""
+    about = {"slide": entry.name, "image": entry.id, "region": region, "reader": reader}
+    for name, value in values.items():
+        if not name.startswith(PREFIX) and name.lower() not in ("reader", "reviewed"):
+            dataset.readings.append(about | {"score": name, "value": value})
+
+
 def _pull_image(
     entry: Entry,
     store: Store,
@@ -55,6 +65,7 @@ def _pull_image(
     dataset: DatasetWriter,
 ) -> str:
     data = store.read(entry)
+    _add_readings(dataset, entry, "all", entry.metadata.get("reader"), entry.metadata)
     write_features(dataset.folder / f"{entry.id}.geojson", data.hierarchy if data else None)
     objects = f"{len(data.hierarchy.kinds) if data else 0:,} objects"
     if data is None or not has_regions(data):
@@ -65,6 +76,7 @@ def _pull_image(
         for zone, labels in _zones(image, image.plan(classes)):
             annotation = image.annotations[image.rows[zone.region.id]]
             metadata = entry.metadata | {key.lower(): value or "" for key, value in annotation.metadata.items()}
+            _add_readings(dataset, entry, zone.region.name, metadata.get("reader"), annotation.metadata)
             about = {
                 "group": zone.region.patient or entry.patient or file_name(entry),
                 "slide": entry.name,
