@@ -56,10 +56,10 @@ def values(found):
 @pytest.mark.parametrize(
     "table",
     [
-        "slide,Ann,Ben\n001_ER.png,8,7\n002_ER.png,2,0\n003_ER.png,6,\n",
+        "slide,Ann,Ben\n001_ER.png,8,7\n002_ER.png,2,0\n003_ER.png,6,\nMean,5.3,3.5\n",
         "Slide scores, 2026\n\nSLIDE ID;Allred (Ann);Ben Allred Score;Comment\n"
         "1_er;8/8;7,0;ok\n;;;\n02_ER.svs;2;NEG;\n003_er;6;n/a;\n",
-        "Case\tPathologist\tER Allred\n1\tAnn\t8\n001\tBen\t7\n2\tann\t2\n2\tBen\t0\n3\tAnn\t6\n",
+        "Case\tPathologist\tER Allred\n1\tAnn\t8\n001\tBen\t7\n2\tann.\t2\n2\tBen\t0\n3\tAnn\t6\n",
         "slide,reader,score,value\n001_ER,Ann,Allred,8\n001_ER,Ben,term,Allred 7\n"
         "002_ER,Ann,allred,2\n002_ER,Ben,allred,0\n003_ER,Ann,allred,6\n003_ER,Ann,term,Tumor\n",
     ],

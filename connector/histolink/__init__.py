@@ -7,6 +7,8 @@ from histolink.errors import HistolinkError, InputError, SlideError
 
 if TYPE_CHECKING:
     from histolink.agreement.study import Agreement, agree
+    from histolink.learn.calibration import calibrate
+    from histolink.rescoring import rescore
     from histolink.batch import prelabel
     from histolink.demonstration import demo
     from histolink.platforms.cytomine.check import cytomine_check
@@ -29,6 +31,8 @@ __all__ = [
     "Score",
     "SlideError",
     "agree",
+    "calibrate",
+    "rescore",
     "cytomine_check",
     "cytomine_pull",
     "cytomine_sync",
@@ -44,6 +48,7 @@ __all__ = [
 _HOMES = {
     "Agreement": "agreement.study",
     "agree": "agreement.study",
+    "calibrate": "learn.calibration",
     "Profile": "profile",
     "Run": "runs",
     "Score": "score",
@@ -55,6 +60,7 @@ _HOMES = {
     "qupath_create": "platforms.qupath.create",
     "qupath_pull": "platforms.qupath.pull",
     "qupath_sync": "platforms.qupath.sync",
+    "rescore": "rescoring",
     "score_counts": "score",
 }
 

@@ -25,7 +25,8 @@ def _retrieval(sample: Bootstrap, terms: Array) -> Statistics:
 
 def cell_statistics(counts: CellCounts) -> Statistics:
     """Classes are judged among the nuclei that match, so that a detection error is not counted twice."""
-    sample, confusion = Bootstrap(counts.groups), counts.confusion
+    # With one group there are only its fields to resample.
+    sample, confusion = Bootstrap(counts.groups if len(set(counts.groups)) > 1 else counts.names), counts.confusion
     matched = confusion[:, :-1, :-1]
     totals = np.column_stack([part.sum(axis=(1, 2)) for part in (matched, confusion[:, :-1], confusion[:, :, :-1])])
     found: Statistics = {"cases": len(confusion)}

@@ -1,6 +1,7 @@
 """What the headings of a score table mean."""
 
 import re
+import unicodedata
 from typing import NamedTuple
 
 from histolink.markers.names import NUCLEAR, SPELLINGS
@@ -44,7 +45,7 @@ class Heading(NamedTuple):
 
 
 def words_of(heading: str) -> str:
-    spaced = re.sub(r"(?<=[a-z]{2})(?=[A-Z])", " ", heading).replace("%", " percent ")
+    spaced = re.sub(r"(?<=[a-z]{2})(?=[A-Z])", " ", unicodedata.normalize("NFKC", heading)).replace("%", " percent ")
     return re.sub(r"[\W_]+", " ", spaced).strip().casefold()
 
 

@@ -71,7 +71,7 @@ class Bootstrap:
     def estimates(
         self, terms: Array, statistics: Mapping[str, Statistic], undefined: str, *, is_spread: bool = False
     ) -> dict[str, Estimate]:
-        """`terms` has a row for each case, of zeros where it does not count. Each statistic takes rows of their sums."""
+        """`terms` has a row for each case, of zeros where it does not count. Statistics take rows of their sums."""
         blocks = self._pool @ terms.reshape(len(terms), -1).astype(float, copy=False)
         total, is_used = blocks.sum(axis=0), blocks.any(axis=1)
         if not is_used.any():

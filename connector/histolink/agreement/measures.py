@@ -1,6 +1,7 @@
 """The kinds of score that are compared, and their values as people write them."""
 
 import re
+import unicodedata
 from typing import NamedTuple
 
 NOMINAL, ORDINAL, CONTINUOUS = SCALES = ("nominal", "ordinal", "continuous")
@@ -48,14 +49,14 @@ _WIDEST_OPEN_RANGE = 25
 
 def tidy(text: str) -> str | None:
     """One spelling of a cell; None if it says that there is no reading."""
-    text = " ".join(text.lstrip("'=").casefold().split())
+    text = " ".join(unicodedata.normalize("NFKC", text).lstrip("'=").casefold().split())
     if _MISSING.fullmatch(text):
         return None
     return _SPELLINGS.get(text.rstrip("."), re.sub(r"(?<=\d),(?=\d)", ".", text))
 
 
 def number_in(text: str) -> float | None:
-    return float(text) if re.fullmatch(rf"-?{_NUMBER}(e-?\d{{1,2}})?", text) else None
+    return float(text) if re.fullmatch(rf"-?{_NUMBER}(e[-+]?\d{{1,2}})?", text) else None
 
 
 def is_approximate(measure: str, text: str) -> bool:

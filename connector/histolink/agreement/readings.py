@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator
+from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
@@ -11,6 +12,7 @@ from histolink.errors import InputError
 from histolink.tables import read_rows
 
 ONLY_READER = "pathologist"
+_SUMMARIES = ("total", "sum", "mean", "average", "median", "sd")
 _IDS = ("slide", "case", "patient", "region")
 
 
@@ -93,10 +95,18 @@ def read_readings(path: Path, column: str | None, notes: list[str]) -> Iterator[
     is_keyed = "key" in roles and [own.at for own in columns] == [roles.get("value")]
     tidied: dict[str, str | None] = {}
     skipped, spellings = set(), dict[str, str]()
+
+    @cache
+    def first_spelling(reader: str) -> str:
+        return spellings.setdefault(words_of(reader).replace(" ", ""), reader) if reader else ONLY_READER
+
     for number, row in rows:
         cells = {role: row[at] for role, at in roles.items()}
         names = Names(*(cells.get(role, "").removeprefix("'") for role in _IDS))
-        reader = spellings.setdefault(cells.get("reader", "").casefold(), cells.get("reader", "")) or ONLY_READER
+        if any(name.casefold().rstrip(":") in _SUMMARIES for name in names[:3]):
+            notes.append(f"Row {number} is a summary, and was not read.")
+            continue
+        reader = first_spelling(cells.get("reader", ""))
         stain = cells.get("marker", "")
         stain = stain and (parse_heading(stain).marker or stain.casefold())
         for at, marker, measure, own_reader in columns:
@@ -112,6 +122,6 @@ def read_readings(path: Path, column: str | None, notes: list[str]) -> Iterator[
                 continue
             if not any(names[:3]):
                 raise InputError(f"{path}, row {number}: it has a score but names no slide or case")
-            yield Reading(number, names, own_reader or reader, marker or stain, measure, value, cells.get("repeat", ""))
+            yield Reading(number, names, first_spelling(own_reader) if own_reader else reader, marker or stain, measure, value, cells.get("repeat", ""))
     if skipped:
         notes.append(f"Rows that hold no known score were not read: {', '.join(sorted(skipped))}.")
