@@ -1,16 +1,19 @@
 """A laboratory's settings for a marker, and the TOML file that holds them."""
 
+import json
 import math
 import os
 import tomllib
-from dataclasses import dataclass, fields, replace
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, fields, replace
 from pathlib import Path
 from typing import Any
 
 from histolink.errors import InputError
-from histolink.markers.names import MARKERS, parse_marker
+from histolink.markers.names import MARKERS, OUTLINES_ONLY, parse_marker
 
 FORMAT_VERSION = 1
+THRESHOLDS = ("weak", "moderate", "strong")
 _LARGEST_FILE = 1 << 20
 _CHOICES = {"method": ("corrected", "published"), "allred_intensity": ("dominant", "average")}
 _RANGES = {
@@ -124,3 +127,25 @@ def load_profiles(source: str | os.PathLike[str]) -> dict[str, Profile]:
         raise InputError(f"profile {path} is not UTF-8 text: save it as UTF-8") from error
     except (OSError, ValueError, RecursionError) as error:
         raise InputError(f"profile {path}: {error}") from error
+
+
+def _settings_text(profile: Profile, base: Profile, *, with_thresholds: bool) -> str:
+    changed = {key for key, value in asdict(profile).items() if value != getattr(base, key)}
+    if with_thresholds or changed & set(THRESHOLDS):
+        changed |= set(THRESHOLDS)
+    # JSON spells these numbers, words and lists as TOML does.
+    return "".join(f"{key} = {json.dumps(value)}\n" for key, value in asdict(profile).items() if key in changed)
+
+
+def profiles_text(profiles: Mapping[str, Profile]) -> str:
+    """The TOML from which `load_profiles` gives these profiles."""
+    # A section cannot take a vector back, so one that some marker lacks is not shared.
+    unshared: dict[str, Any] = {
+        key: None for key in _VECTOR_RANGES if any(getattr(own, key) is None for own in profiles.values())
+    }
+    shared = replace(profiles[OUTLINES_ONLY], **unshared)
+    text = f"format_version = {FORMAT_VERSION}\n{_settings_text(shared, Profile(), with_thresholds=True)}"
+    for marker, profile in profiles.items():
+        if own := _settings_text(profile, shared, with_thresholds=False):
+            text += f"\n[{marker}]\n{own}"
+    return text

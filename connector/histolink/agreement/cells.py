@@ -4,10 +4,12 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, SupportsInt
 
 import numpy as np
+import pyarrow as pa
 import shapely
+from pyarrow import compute, parquet
 
 from histolink.agreement.matching import match_outlines, match_points
 from histolink.arrays import Array
@@ -61,7 +63,7 @@ class Notes:
     def field(self, field: Field, reason: str) -> None:
         self._fields[reason].append(field.name)
 
-    def labels(self, count: int, reason: str) -> None:
+    def labels(self, count: SupportsInt, reason: str) -> None:
         self._labels[reason] += int(count)
 
     def sentences(self) -> list[str]:
@@ -79,11 +81,17 @@ def finished_records(results: Path) -> dict[str, Record]:
     return records
 
 
-def stored_cells(results: Path, key: str, name: str = "cells.parquet") -> Cells:
+def stored_cells(results: Path, key: str, name: str = "cells.parquet", regions: Sequence[str] | None = None) -> Cells:
+    """All of a slide's table, or the nuclei that are filed under `regions`."""
+    path = results / key / name
     try:
-        return read_cells(results / key / name)
+        cells = read_cells(path)
+        if regions is None:
+            return cells
+        filed = parquet.read_table(path, columns=["region"])["region"]
+        return cells[compute.is_in(filed, pa.array(regions, pa.string())).to_numpy()]
     except (OSError, ValueError, KeyError) as error:
-        raise InputError(f"{results / key / name} cannot be read; analyse the slide again: {error}") from error
+        raise InputError(f"{path} cannot be read; analyse the slide again: {error}") from error
 
 
 def _analysed(record: Record) -> shapely.Geometry:
@@ -142,10 +150,10 @@ def _by_source(
 
 
 def _holds(area: Array, centres: Array) -> Array:
-    inside = ((centres >= 0) & (centres < area.shape[::-1])).all(axis=1)
+    inside = np.asarray(((centres >= 0) & (centres < area.shape[::-1])).all(axis=1))
     xs, ys = centres[inside].astype(int).T
     inside[inside] = area[ys, xs]
-    return np.asarray(inside)
+    return inside
 
 
 def _partners(reference: Reference, cells: Cells, mpp: float) -> Array:

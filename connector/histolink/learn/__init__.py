@@ -1,1 +1,1 @@
-"""Training of the built-in model. Needs the `learn` extra."""
+"""Calibration of thresholds, and training of the built-in model, which needs the `learn` extra."""
