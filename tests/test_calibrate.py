@@ -34,6 +34,7 @@ def test_graded_nuclei_set_all_three_thresholds(tmp_path, prelabel, capsys):
     out = capsys.readouterr().out
     assert "Cross-validated: macro-F1" in out
     assert "  field2: macro-F1" in out
+    assert "Allred" not in out
     assert load_profiles(profile)["pr"] == Profile()
 
     unseen = stained(0.5, seed=9)
@@ -122,6 +123,13 @@ def test_slide_scores_alone_set_the_thresholds_that_they_bear_on(tmp_path, prela
         return histolink.calibrate(results, tmp_path / "lab.toml", scores=table, **options)
 
     assert calibrated(3).undetermined == ("moderate", "strong")
+    (allred := tmp_path / "allred.csv").write_text(
+        "slide,reader,allred,status\n"
+        + "".join(f"case{seed}.png,A,{total},positive\n" for seed, total in enumerate((5, 6, 7, 8, 5)))
+    )
+    before, after = histolink.calibrate(results, tmp_path / "lab.toml", scores=allred).fitted
+    assert after["mean error of allred"] < before["mean error of allred"]
+    assert after["mean error of status"] == 0
     result = calibrated(4)
     before, after = (figures["mean error of h_score"] for figures in result.cross_validated)
     assert after < 8 < 40 < before

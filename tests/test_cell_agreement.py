@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import shapely
 
+from cytomine_support import nuclei
 from histolink import InputError
 from histolink.agreement.cells import cell_counts
 from histolink.cells import CLASSES
@@ -91,3 +92,14 @@ def test_a_manifest_from_a_spreadsheet_is_read(tmp_path):
     (save_dataset(tmp_path, [(SMALL, None)]) / "manifest.csv").write_text("Study\n\nName;Group;MPP\nfield0;a;0,5\n")
     [field] = read_dataset(tmp_path)
     assert (field.name, field.group, field.mpp) == ("field0", "a", 0.5)
+
+
+def test_a_cytomine_pull_is_compared_with_its_sync(site, cytomine):
+    first = cytomine("sync")
+    total = int(first.row()["cells"])
+    item = next(item for item in nuclei(site) if item["given"][0][0] == site.term("Negative"))
+    item["given"].append((site.term("Strong"), site.ann["id"]))
+    site.review(site.roi, "Tumor")
+    results = cytomine("sync", out=first.folder).folder
+    [confusion] = cell_counts(results, cytomine("pull").folder).confusion
+    assert (confusion[3, 0], np.trace(confusion), confusion.sum()) == (1, total - 1, total)

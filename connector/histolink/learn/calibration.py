@@ -5,7 +5,8 @@ import logging
 import os
 import tempfile
 from collections import defaultdict
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Unpack
@@ -111,6 +112,17 @@ def _labelled(fields: list[Field], marker: str | None, notes: Notes) -> list[Fie
     return chosen
 
 
+@contextmanager
+def _without_slide_summaries() -> Iterator[None]:
+    """They would give uncalibrated scores, perhaps for a stand-in marker."""
+    log, only_warnings = logging.getLogger(Failure.__module__), lambda record: record.levelno >= logging.WARNING
+    log.addFilter(only_warnings)
+    try:
+        yield
+    finally:
+        log.removeFilter(only_warnings)
+
+
 def _from_dataset(
     fields: list[Field],
     marker: str | None,
@@ -123,7 +135,7 @@ def _from_dataset(
     fields = _labelled(fields, marker, left_out)
     for field in fields:
         by_size[field.mpp].append(field.image_path)
-    with tempfile.TemporaryDirectory(prefix="histolink-") as results:
+    with tempfile.TemporaryDirectory(prefix="histolink-") as results, _without_slide_summaries():
         for mpp, images in by_size.items():
             # Every nuclear marker is measured alike.
             own: AnalysisOptions = {"mpp": mpp, "marker": marker or NUCLEAR[0]}
