@@ -54,7 +54,8 @@ class Cells:
     def unmeasured(cls, outlines: Array, centres: Array, classes: Array, *, has_stains: bool) -> "Cells":
         """With every column that the pipeline gives, holding NaN, or 0 where it is an index."""
         measurements: dict[str, Array] = {
-            name: np.full(len(classes), np.nan, np.float32) for name in _SIZES + _STAINS * has_stains
+            name: np.full(len(classes), np.nan, np.float32)
+            for name in _SIZES + (*_STAINS, "dab_corrected") * has_stains
         }
         measurements |= {name: np.zeros(len(classes), np.uint8) for name in ("colour",) * has_stains + ("origin",)}
         return cls(outlines, centres, classes, measurements)

@@ -75,6 +75,10 @@ class Options:
         row = self._entries.get(slide, Entry())
         return Entry(row.patient, row.marker or self._marker, row.profiles or self._profiles)
 
+    def names_profile(self, slide: Path) -> bool:
+        """Whether the slide's profile was asked for, and is not just the default."""
+        return "profile" in self._given or bool(self._entries.get(slide, Entry()).profiles)
+
     def describe(self, **more: object) -> dict[str, Any]:
         """For `run.json`."""
         engine = self.engine

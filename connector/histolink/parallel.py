@@ -2,14 +2,16 @@
 
 import os
 from collections import deque
-from collections.abc import Callable, Generator, Iterable
+from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
 from typing import TypeVar
 
 _Item = TypeVar("_Item")
 _Result = TypeVar("_Result")
 
 _MOST_WORKERS = 8
+_MOST_WAITING = 8
 
 
 def default_workers() -> int:
@@ -33,3 +35,19 @@ def ordered_map(
             yield pending.popleft().result()
     finally:
         pool.shutdown(cancel_futures=True)
+
+
+@contextmanager
+def in_background() -> Iterator[Callable[[Callable[[], None]], None]]:
+    """Gives a function that queues steps for another thread. Leaving waits for them, and raises their errors."""
+    pending: deque[Future[None]] = deque()
+
+    def submit(step: Callable[[], None]) -> None:
+        pending.append(pool.submit(step))
+        if len(pending) > _MOST_WAITING:
+            pending.popleft().result()
+
+    with ThreadPoolExecutor(1) as pool:
+        yield submit
+        for future in pending:
+            future.result()

@@ -2,10 +2,10 @@
 
 import hashlib
 import math
-from collections.abc import Generator, Sequence
+from collections.abc import Generator, Mapping, Sequence
 from contextlib import closing
-from dataclasses import dataclass, field, replace
-from typing import NamedTuple, TypeAlias
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 import shapely
@@ -35,6 +35,9 @@ from histolink.tally import Row, Tally
 LARGEST_FIELD_MM2 = 4.0
 """A plain picture past this size may be an export of a whole slide, control and all."""
 
+MEASURING = ("white", "haematoxylin", "dab")
+"""The profile's settings that act on pixels. The others can be applied to stored measurements."""
+
 _PATCHES, _PATCH_SIDE = 64, 128
 _INK_DARKNESS = 90
 _STAIN_ADVICE = "use --marker none for outlines, or set check_stain = false in a profile if it is DAB"
@@ -54,14 +57,6 @@ class Settings:
 
     def nuclei_fingerprint(self, content_mark: str, slide: Slide, engine: Engine) -> str:
         """Equal wherever the same nuclei and classes would be found, on any machine. Scoring rules do not count."""
-        rules = Profile()
-        reading = replace(
-            self.profile,
-            check_stain=rules.check_stain,
-            allred_intensity=rules.allred_intensity,
-            low_positive_floor=rules.low_positive_floor,
-            min_cells=rules.min_cells,
-        )
         inputs = (
             __version__,
             content_mark,
@@ -70,9 +65,33 @@ class Settings:
             [round(size, 6) for size in pixel_size(slide.mpp, self.mpp)],
             engine.digest,
             self.marker == OUTLINES_ONLY,
-            reading,
+            [getattr(self.profile, name) for name in MEASURING],
         )
-        return hashlib.sha256(ascii(inputs).encode()).hexdigest()
+        return graded_by(hashlib.sha256(ascii(inputs).encode()).hexdigest(), self.profile)
+
+
+def measured_part(nuclei_fingerprint: str) -> str:
+    """Equal wherever the same outlines and measurements would be found, whatever their classes."""
+    return nuclei_fingerprint.partition(" ")[0]
+
+
+def graded_by(nuclei_fingerprint: str, profile: Profile) -> str:
+    """The fingerprint of the same nuclei, as that profile classes them."""
+    return f"{measured_part(nuclei_fingerprint)} {profile.method} {[float(dab) for dab in profile.thresholds]}"
+
+
+def stored_profile(stored: Mapping[str, Any]) -> Profile:
+    """The inverse of `asdict`, after a trip through JSON."""
+    values: dict[str, Any] = {name: tuple(own) if isinstance(own, list) else own for name, own in stored.items()}
+    return Profile(**values)
+
+
+def checked_rows(tally: Tally, profile: Profile) -> list[Row]:
+    if profile.check_stain and tally.has_red_chromogen:
+        raise UnsuitableSlideError(
+            f"its stained nuclei are red, not brown, so the chromogen is not DAB: {_STAIN_ADVICE}"
+        )
+    return tally.rows()
 
 
 Tiles: TypeAlias = Generator[tuple[Box, Cells], None, None]
@@ -99,8 +118,15 @@ class Analysis:
     """Making one surveys the whole slide, whatever the regions, so no region's result depends on another."""
 
     def __init__(
-        self, slide: Slide, regions: Sequence[Region] | None, engine: Engine, settings: Settings, workers: int
+        self,
+        slide: Slide,
+        regions: Sequence[Region] | None,
+        engine: Engine,
+        settings: Settings,
+        workers: int,
+        stains: Stains | None = None,
     ) -> None:
+        """`stains` are those that an earlier survey found with these settings, which spares running the model."""
         self.slide, self.settings = slide, settings
         self.engine, self._workers = engine, workers
         self.mpp = pixel_size(slide.mpp, settings.mpp)
@@ -110,7 +136,7 @@ class Analysis:
         self._tissue = Tissue(self.overview, self._white)
         area_mm2 = slide.bounds.width * slide.bounds.height * math.prod(self.mpp) / 1e6
         self._is_field = slide.is_plain and area_mm2 <= LARGEST_FIELD_MM2
-        self.stains = self._stains()
+        self.stains = stains or self._stains()
         self.set_regions(regions, settings.roi_classes)
 
     def set_regions(self, regions: Sequence[Region] | None, chosen: Sequence[str]) -> None:
@@ -118,7 +144,9 @@ class Analysis:
         self.zoning: Zoning = (
             self.zones_without_regions() if regions is None else DrawnRegions(regions, chosen, self._tissue.area_mm2)
         )
-        self._tally = Tally(self.zoning, self.settings.marker, self.settings.profile, self.mpp)
+        self._tally = Tally(
+            self.zoning.zones, self.zoning.pooled, self.settings.marker, self.settings.profile, self.mpp
+        )
 
     def read(self, box: Box) -> Pixels:
         return self.view.read(box, self._white)
@@ -228,12 +256,11 @@ class Analysis:
 
     def rows(self) -> list[Row]:
         """The scores, of all that was counted."""
-        if self.settings.profile.check_stain and self._tally.has_red_chromogen:
-            raise UnsuitableSlideError(
-                f"its stained nuclei are red, not brown, so the chromogen is not DAB: {_STAIN_ADVICE}"
-            )
-        flags = list(self.slide.flags)
+        return checked_rows(self._tally, self.settings.profile)
+
+    @property
+    def flags(self) -> list[str]:
+        """Those that hold for all the slide's rows."""
         stated = self.slide.mpp
-        if stated and is_believable(stated) and not np.allclose(stated, self.mpp, rtol=0.05):
-            flags.append("mpp_overridden")
-        return [row | {"flags": row["flags"] + flags} for row in self._tally.rows()]
+        is_overridden = bool(stated and is_believable(stated) and not np.allclose(stated, self.mpp, rtol=0.05))
+        return [*self.slide.flags, *["mpp_overridden"] * is_overridden]

@@ -123,7 +123,35 @@ def _areas_of(shape: shapely.Geometry) -> shapely.Geometry:
     return shapely.union_all([shapely.Polygon(), *(part for part in shapely.get_parts(shape) if part.area > 0)])
 
 
-class DrawnRegions:
+class ShapedZones:
+    """Zones that hold the nuclei whose centres lie in their shapes. They may overlap."""
+
+    def __init__(self, zones: list[Zone], pooled: Zone) -> None:
+        self.zones, self.pooled = zones, pooled
+        self._shapes = np.array([zone.region.shape for zone in zones], object)
+        self.wanted = shapely.union_all(self._shapes)
+        self._tree = shapely.STRtree(self._shapes)
+        self._order = np.argsort(np.lexsort([shapely.area(self._shapes), [not zone.is_tumour for zone in zones]]))
+        shapely.prepare(self._shapes)
+
+    def members(self, centres: Array) -> tuple[Array, Array]:
+        if len(centres) == 0:
+            return np.empty(0, int), np.empty(0, int)
+        near = self._tree.query(shapely.box(*centres.min(axis=0), *centres.max(axis=0)))
+        near = near[np.argsort(self._order[near])]
+        # The nudge gives a centre exactly on a shared border to one side only.
+        xs, ys = (centres + 1e-6).T
+        by_x = np.argsort(xs, kind="stable")
+        spans = np.searchsorted(xs[by_x], shapely.bounds(self._shapes[near])[:, ::2])
+        strips = [np.sort(by_x[start:stop]) for start, stop in spans]
+        inside = [
+            rows[shapely.contains_xy(shape, xs[rows], ys[rows])]
+            for shape, rows in zip(self._shapes[near], strips, strict=True)
+        ]
+        return np.concatenate([np.empty(0, int), *inside]), np.repeat(near, [len(rows) for rows in inside])
+
+
+class DrawnRegions(ShapedZones):
     """A zone for each region, or for each of the `chosen` classes, which then count as tumour.
 
     Regions classed `Ignore*` are cut out of all others. Any other region that is not tumour is cut out of
@@ -165,30 +193,9 @@ class DrawnRegions:
             zones.append(Zone(region, is_tumour, area_mm2(region.shape), flags=("other_region_cut_out",) * is_cut))
 
         has_tumour = any(zone.is_tumour for zone in zones)
-        self.zones = [
+        zones = [
             replace(zone, region=replace(zone.region, name=name), is_pooled=zone.is_tumour == has_tumour)
             for zone, name in zip(zones, unique_names([zone.region.name for zone in zones]), strict=True)
         ]
-        self._shapes = np.array([zone.region.shape for zone in self.zones], object)
-        pooled = shapely.union_all([zone.region.shape for zone in self.zones if zone.is_pooled])
-        self.pooled = Zone(Region(POOLED, pooled), has_tumour and not cores.any(), area_mm2(pooled))
-        self.wanted = shapely.union_all(self._shapes)
-        self._tree = shapely.STRtree(self._shapes)
-        self._order = np.argsort(np.lexsort([shapely.area(self._shapes), [not zone.is_tumour for zone in zones]]))
-        shapely.prepare(self._shapes)
-
-    def members(self, centres: Array) -> tuple[Array, Array]:
-        if len(centres) == 0:
-            return np.empty(0, int), np.empty(0, int)
-        near = self._tree.query(shapely.box(*centres.min(axis=0), *centres.max(axis=0)))
-        near = near[np.argsort(self._order[near])]
-        # The nudge gives a centre exactly on a shared border to one side only.
-        xs, ys = (centres + 1e-6).T
-        by_x = np.argsort(xs, kind="stable")
-        spans = np.searchsorted(xs[by_x], shapely.bounds(self._shapes[near])[:, ::2])
-        strips = [np.sort(by_x[start:stop]) for start, stop in spans]
-        inside = [
-            rows[shapely.contains_xy(shape, xs[rows], ys[rows])]
-            for shape, rows in zip(self._shapes[near], strips, strict=True)
-        ]
-        return np.concatenate([np.empty(0, int), *inside]), np.repeat(near, [len(rows) for rows in inside])
+        pooled = shapely.union_all([zone.region.shape for zone in zones if zone.is_pooled])
+        super().__init__(zones, Zone(Region(POOLED, pooled), has_tumour and not cores.any(), area_mm2(pooled)))

@@ -104,19 +104,23 @@ def run_slides(
     *,
     progress: bool,
     all_of: str | None = None,
+    earlier: Record | None = None,
 ) -> Run:
     """`work` takes a source and its key, and returns its record, or the reason why it has none.
 
-    `all_of` starts the places of which the sources are all that there are.
+    `all_of` starts the places of which the sources are all that there are. `earlier` holds the `stale` slides and
+    `failures` of an earlier run, where this one does nothing to mend them.
     """
     started = time.perf_counter()
     description = {"started": datetime.now(UTC).isoformat(timespec="seconds")} | description
-    run = Run(output, [], [], [])
+    run, still_stale = Run(output, [], [], []), (earlier or {}).get("stale", [])
 
     def summarised(source: Source) -> str:
         record = work(source, keys[source], results)
         if isinstance(record, str):
             return record
+        for row in record["rows"]:
+            row["flags"] += ["stale"] * (keys[source] in still_stale)
         run.scores.extend(record["rows"])
         return summary(record)
 
@@ -130,7 +134,8 @@ def run_slides(
             {"slide": failed.slide, "source": places[failed.slide], "cause": str(failed.error)}
             for failed in run.failures
         ]
-        fresh = {row["slide"] for row in run.scores}
+        failures = (earlier or {}).get("failures", []) + failures
+        fresh = {row["slide"] for row in run.scores} - set(still_stale)
         stale = [
             key
             for key, record in results.records().items()

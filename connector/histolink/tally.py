@@ -1,6 +1,7 @@
 """Adds up a slide's nuclei as they stream past, and turns the sums into rows of scores."""
 
 from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import asdict
 from typing import Any, TypeAlias
 
@@ -12,7 +13,7 @@ from histolink.markers.hotspot import find_hot_spot
 from histolink.markers.names import OUTLINES_ONLY
 from histolink.markers.nuclear import RED, REDDISH, STAIN
 from histolink.profile import Profile
-from histolink.regions import Zoning
+from histolink.regions import Zone
 from histolink.score import Score, score_counts
 
 Row: TypeAlias = dict[str, Any]
@@ -29,10 +30,12 @@ _FLAG_SHARES = {
 class Tally:
     """One row of sums for each zone, and a last one for the slide."""
 
-    def __init__(self, zoning: Zoning, marker: str, profile: Profile, mpp: tuple[float, float]) -> None:
-        self._zones = [*zoning.zones, zoning.pooled]
+    def __init__(
+        self, zones: Sequence[Zone], pooled: Zone, marker: str, profile: Profile, mpp: tuple[float, float]
+    ) -> None:
+        self._zones = [*zones, pooled]
         self._marker, self._profile, self._mpp = marker, profile, np.array(mpp)
-        self._is_pooled = np.array([zone.is_pooled for zone in zoning.zones], bool)
+        self._is_pooled = np.array([zone.is_pooled for zone in zones], bool)
         self._sums = np.zeros((len(self._zones), _RED + 1), np.int64)
         self._spots: dict[int, list[Array]] = defaultdict(list)
 

@@ -1,9 +1,11 @@
 """Nuclear markers (ER, PR, Ki-67): from a nucleus's colours to its DAB, and from that to its class."""
 
+from dataclasses import replace
+
 import numpy as np
 
 from histolink.arrays import Array
-from histolink.cells import EXCLUDED
+from histolink.cells import EXCLUDED, MACHINE, Cells
 from histolink.markers.measure import Colours
 from histolink.profile import Profile
 from histolink.slides.stains import DAB_IN_GREY, DENSITY_PER_UNIT, Stains, is_red
@@ -76,15 +78,15 @@ def measure_dab(colours: Colours, stains: Stains, profile: Profile) -> dict[str,
     # On a clean nucleus the mean of the whole is the lower; where brown spills in at the edge, the core's is.
     nucleus = np.minimum(*(_dab_less_leak(part, opacity, stains) for part in (colours.whole, colours.core)))
     around = _typical_sector(_dab_less_leak(colours.around, _opacity(colours.around), stains))
-    corrected = _less_surroundings(nucleus, around, opacity) / DENSITY_PER_UNIT
     amounts = {
-        "dab": colours.published_dab if profile.method == "published" else corrected,
+        "dab_corrected": _less_surroundings(nucleus, around, opacity) / DENSITY_PER_UNIT,
         "dab_published": colours.published_dab,
         "dab_nucleus": nucleus / DENSITY_PER_UNIT,
         "dab_around": around / DENSITY_PER_UNIT,
         "haematoxylin": np.maximum(colours.whole @ stains.unmixing[:, 0], 0) / DENSITY_PER_UNIT,
         "sharpness": colours.sharpness,
     }
+    amounts["dab"] = amounts[f"dab_{profile.method}"]
     return {name: values.astype(np.float32) for name, values in amounts.items()} | {
         "colour": _colour(colours, opacity, stains)
     }
@@ -96,3 +98,13 @@ def classify(measurements: dict[str, Array], profile: Profile) -> Array:
     if profile.method != "published":
         classes[(classes > 0) & (measurements["colour"] >= RED)] = EXCLUDED
     return classes
+
+
+def regraded(cells: Cells, profile: Profile) -> Cells:
+    """The same nuclei as the profile reads and classes them. Those of readers stay as they are."""
+    if "dab" not in cells.measurements:
+        return cells
+    own = cells.measurements
+    is_machine = own["origin"] == MACHINE
+    own = own | {"dab": np.where(is_machine, own[f"dab_{profile.method}"], own["dab"])}
+    return replace(cells, classes=np.where(is_machine, classify(own, profile), cells.classes), measurements=own)

@@ -6,7 +6,7 @@ It is what tells a nucleus that a person deleted from one that was never there. 
 import base64
 import io
 import json
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from typing import Any
 
 import numpy as np
@@ -15,6 +15,8 @@ import shapely
 from histolink.arrays import Array
 from histolink.cells import Cells
 from histolink.errors import SlideError
+from histolink.pipeline import stored_profile
+from histolink.profile import Profile
 
 FORMAT_VERSION = 1
 
@@ -33,12 +35,18 @@ ENTRY = np.dtype(
         ("grade", "u1"),
         ("state", "u1"),
         ("parent", "<i4"),
+        ("dab", "<f4"),
+        ("dab_corrected", "<f4"),
+        ("colour", "u1"),
     ]
 )
 """`key` is the nucleus's id and the hash of its outline and class. `parent` indexes the regions, or is -1.
 
 `class` is what it was pushed as, and `grade` what the latest model finds at its place.
 """
+
+KEPT_MEASUREMENTS = ("dab", "dab_corrected", "colour")
+"""What a rescore needs, and a platform does not hold for us or holds as it was under an earlier profile."""
 
 
 def pack(arrays: dict[str, Any]) -> bytes:
@@ -66,6 +74,8 @@ class Ledger:
     """Outline hashes of objects taken to be a person's."""
     foreign: Array
     """Outline hashes of objects that look hand-made, but came in bulk or before we did."""
+    profile: Profile | None = None
+    """The last sync's, which the next one carries on with unless it is given another."""
 
     def to_text(self) -> str:
         def encoded(arrays: dict[str, Array]) -> str:
@@ -75,6 +85,7 @@ class Ledger:
             "format_version": FORMAT_VERSION,
             "marker": self.marker,
             "fingerprint": self.fingerprint,
+            "profile": self.profile and asdict(self.profile),
             "regions": {name: shape.wkb_hex for name, shape in self.regions.items()},
         }
         nuclei = encoded({"entries": self.entries, "added": self.added, "foreign": self.foreign})
@@ -98,6 +109,7 @@ class Ledger:
                 Cells.from_arrays(reserve),
                 nuclei["added"],
                 nuclei["foreign"],
+                header["profile"] and stored_profile(header["profile"]),
             )
         except SlideError:
             raise

@@ -13,10 +13,12 @@ from scipy.spatial import KDTree
 
 from histolink.arrays import Array
 from histolink.cells import EXCLUDED, Cells
+from histolink.pipeline import measured_part
 from histolink.platforms.corrections import count_corrections, pairs_within
-from histolink.platforms.ledger import DELETED, ENTRY, OUTDATED, PENDING, PUSHED, Ledger
+from histolink.platforms.ledger import DELETED, ENTRY, KEPT_MEASUREMENTS, OUTDATED, PENDING, PUSHED, Ledger
 from histolink.platforms.outline_keys import keys_of
 from histolink.platforms.present import Present
+from histolink.profile import Profile
 from histolink.regions import DrawnRegions, Region, is_ignored
 
 _SAME_PLACE = 0.7
@@ -57,10 +59,10 @@ def _is_repeat(known: Array, centres: Array, distance: float) -> Array:
     return is_repeat[len(known) :]
 
 
-def _rows_of(entries: Array, keys: Array) -> Array:
-    """The row of each key in entries sorted by key; -1 where it has none."""
-    rows = np.searchsorted(entries["key"], keys)
-    return np.where((np.append(entries["key"], np.uint64(0))[rows] == keys) & (keys > 0), rows, -1)
+def _rows_of(known: Array, keys: Array) -> Array:
+    """The row of each key among sorted ones; -1 where it has none."""
+    rows = np.searchsorted(known, keys)
+    return np.where((np.append(known, np.uint64(0))[rows] == keys) & (keys > 0), rows, -1)
 
 
 class Plan:
@@ -74,11 +76,12 @@ class Plan:
         chosen: Sequence[str],
         fingerprint: str,
         *,
+        profile: Profile | None = None,
         forget_deletions: bool = False,
     ) -> None:
         """`regions` are all that the image has, and `chosen` the classes to analyse."""
         self.present, self.zoning = present, DrawnRegions(regions, chosen, lambda _: 0.0)
-        self._old, self._fingerprint = ledger, fingerprint
+        self._old, self._fingerprint, self._profile = ledger, fingerprint, profile
         self._is_current = ledger is not None and ledger.fingerprint == fingerprint
         self._zone_ids = [zone.region.id for zone in self.zoning.zones]
         synced = ledger.regions if ledger and self._is_current else {}
@@ -88,7 +91,7 @@ class Plan:
         self.has_work = bool(self._zone_ids or (ledger and ledger.regions.keys() - unchosen))
 
         self._entries, holes = self._account_for_missing({region.id for region in regions}, forget_deletions)
-        self._entry_rows = _rows_of(self._entries, present.keys)
+        self._entry_rows = _rows_of(self._entries["key"], present.keys)
         is_as_sent = present.is_as_pushed & (present.keys == keys_of(present.hashes, present.classes))
         self._untouched = (present.keys > 0) & is_as_sent
         # One with our kind of id that we never pushed here was copied from another image.
@@ -97,9 +100,16 @@ class Plan:
 
         self._zones = self._first_zones(present.centres)
         is_pushed = np.append(self._entries["state"] == PUSHED, False)[self._entry_rows]
-        self._keep = self._untouched & is_pushed & _firsts(np.where(self._untouched, present.keys, 0))
-        self._keep &= ~np.isin(present.keys, present.keys[self._edited])
-        self._keep &= (self._zones >= 0) | self._is_resting(present.centres)
+        may_stay = self._untouched & _firsts(np.where(self._untouched, present.keys, 0))
+        may_stay &= ~np.isin(present.keys, present.keys[self._edited])
+        may_stay &= (self._zones >= 0) | self._is_resting(present.centres)
+        self._keep = may_stay & is_pushed
+        self._to_regrade = np.empty(0, int)
+        """Rows, in order of key, that were measured as they would be now. Each stays unless its class changes."""
+        if ledger and not self._is_current and measured_part(ledger.fingerprint) == measured_part(fingerprint):
+            sound = ledger.entries["key"][np.isin(ledger.entries["state"], [PUSHED, PENDING])]
+            rows = np.flatnonzero(may_stay & np.isin(present.keys, sound))
+            self._to_regrade = rows[np.argsort(present.keys[rows])]
         self.stale = np.array([synced.get(zone.region.id) != zone.region.shape for zone in self.zoning.zones], bool)
         """Which zones need their nuclei."""
         holes = np.concatenate([holes, present.centres[self._untouched & ~is_pushed]])
@@ -111,7 +121,11 @@ class Plan:
 
     @property
     def to_remove(self) -> int:
-        return int(np.count_nonzero(self._untouched & ~self._keep))
+        return int(np.count_nonzero(self._untouched & ~self._keep)) - self.to_regrade
+
+    @property
+    def to_regrade(self) -> int:
+        return len(self._to_regrade)
 
     @property
     def corrected(self) -> Array:
@@ -225,17 +239,23 @@ class Plan:
         # With the excluded ones last, those to show are usually the first rows, which need no copy.
         new = np.flatnonzero(is_new)[np.argsort(found.classes[is_new] == EXCLUDED, kind="stable")]
         machine, kept = found[new], np.flatnonzero(self._keep)
+        remembered = [name for name in KEPT_MEASUREMENTS if name in found.measurements]
         if len(kept):
             shown = present.cells(
                 kept, *present.outlines(kept), present.classes[kept], has_stains="dab" in found.measurements
             )
+            shown.measurements.update({name: old[name][self._entry_rows[kept]] for name in remembered})
             machine = Cells.join([machine, shown])
         entries = np.zeros(len(machine), ENTRY)
         entries["key"], entries["centre"] = np.concatenate([keys[new], present.keys[kept]]), machine.centres
         entries["class"] = entries["grade"] = machine.classes
         entries["parent"] = np.concatenate([zones[new], self._zones[kept]])
         entries["radius"] = _radii(np.concatenate([areas[new], present.areas[kept]]))
-        rows = np.concatenate([np.full(len(new), -1), kept])
+        for name in remembered:
+            entries[name] = machine.measurements[name]
+        # A key stands for an outline and a class, so one that is there already need not be sent again.
+        same = np.append(self._to_regrade, -1)[_rows_of(present.keys[self._to_regrade], keys[new])]
+        rows = np.concatenate([same, kept])
 
         own_entries = np.append(old, np.zeros(1, ENTRY))[self._entry_rows[self.corrected]]
         corrections = count_corrections(present, self.corrected, own_entries, machine, mpp)
@@ -247,11 +267,12 @@ class Plan:
         stays[stays] = ~self._is_misfiled(rows[stays])
         is_added = is_shown & ~stays
 
-        still_there = np.concatenate([entries["key"][stays], present.keys[self._edited]])
+        is_entered = is_added | is_shown & (np.arange(len(machine)) < len(new))
+        still_there = np.concatenate([entries["key"][stays & ~is_entered], present.keys[self._edited]])
         old = old[(old["state"] == DELETED) | np.isin(old["key"], still_there)]
         is_set_aside = self._is_resting(reserve.centres) & (zones[: len(reserve)] < 0)
         ledger = self._new_ledger(
-            old, entries[is_added], Cells.join([machine[~is_shown], reserve[is_set_aside]]), marker, is_whole
+            old, entries[is_entered], Cells.join([machine[~is_shown], reserve[is_set_aside]]), marker, is_whole
         )
         return Outcome(
             np.setdiff1d(np.flatnonzero(self._untouched), rows[stays], assume_unique=True),
@@ -274,4 +295,4 @@ class Plan:
         entries = np.concatenate([old, new])
         entries, reserve = entries[np.argsort(entries["key"], kind="stable")], reserve[np.lexsort(reserve.centres.T)]
         added = np.unique(self.present.hashes[self._added & ~self.present.is_by_hand])
-        return Ledger(marker, self._fingerprint, regions, entries, reserve, added, self._foreign)
+        return Ledger(marker, self._fingerprint, regions, entries, reserve, added, self._foreign, self._profile)

@@ -1,6 +1,7 @@
 """The steps that a sync takes on any platform."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import asdict
 from functools import partial
 from pathlib import Path
 
@@ -10,11 +11,16 @@ import shapely
 from histolink.arrays import Array
 from histolink.cells import Cells
 from histolink.markers.names import OUTLINES_ONLY
-from histolink.pipeline import Analysis
+from histolink.markers.nuclear import regraded
+from histolink.options import Options
+from histolink.pipeline import Analysis, Settings, measured_part, stored_profile
+from histolink.platforms.ledger import Ledger
 from histolink.platforms.reconcile import Plan
+from histolink.profile import Profile
 from histolink.regions import Region
 from histolink.results.cache import NucleusCache
-from histolink.results.folder import Record
+from histolink.results.folder import Record, ResultFolder, Source
+from histolink.slides.stains import Stains
 
 _MOSTLY = (
     "Most nuclei in {} were changed or deleted by people, and stay so; --forget-deletions brings deleted ones back."
@@ -41,23 +47,79 @@ def nothing_to_do(regions: Sequence[Region] = ()) -> str:
 def describe_plan(plan: Plan, marker: str, notes: Sequence[str]) -> str:
     lines = [
         f"marker {marker}; {plan.to_remove:,} of our nuclei to remove or replace; "
-        f"{len(plan.corrected) + len(plan.deletions):,} corrections kept"
+        + f"{plan.to_regrade:,} to replace only if their class changes; " * bool(plan.to_regrade)
+        + f"{len(plan.corrected) + len(plan.deletions):,} corrections kept"
     ]
     for zone, is_stale in zip(plan.zoning.zones, plan.stale, strict=True):
         lines.append(f"{zone.region.name}: {'to analyse' if is_stale else 'nuclei are up to date'}")
     return "\n  ".join([*lines, *notes])
 
 
+class EarlierResults:
+    """What the result folder held before this sync."""
+
+    def __init__(self, folder: Path) -> None:
+        records = [record for record in ResultFolder(folder).records().values() if record["finished"]]
+        self._by_place = {record["source"]: record for record in records}
+        self._by_mark = {record["content_mark"]: record for record in records}
+
+    def of(self, source: Source) -> Record:
+        """Empty if there is none."""
+        return self._by_place.get(source.place) or self._by_mark.get(source.mark, {})
+
+
+def choose_profile(
+    options: Options, name: Path, marker: str, earlier: Record, ledger: Ledger | None
+) -> tuple[Profile, list[str]]:
+    """The one given, else that of a rescore since the last sync, else the last sync's; and notes that say so."""
+    given = options.entry(name).profiles[marker]
+    if options.names_profile(name):
+        return given, []
+    if earlier.get("rescored"):
+        was, profile, whose = earlier["settings"]["marker"], stored_profile(earlier["given_profile"]), "the rescore"
+    elif ledger and ledger.profile:
+        was, profile, whose = ledger.marker, ledger.profile, "the last sync"
+    else:
+        return given, []
+    if profile == given:
+        return given, []
+    if was != marker:
+        return given, [f"The profile of {whose} was for another marker, so the default one is used."]
+    return profile, [f"Carrying on with the profile of {whose}; --profile default goes back to the default."]
+
+
+def known_stains(earlier: Record, fingerprint: str, profile: Profile) -> Stains | None:
+    """Those of an earlier survey of the same pixels, unless it skipped a stain check that is wanted now."""
+    if earlier.get("measured") != measured_part(fingerprint):
+        return None
+    if profile.check_stain and not earlier["stains_checked"]:
+        return None
+    return Stains(**{name: tuple(colour) for name, colour in earlier["stains"].items()})
+
+
+def for_later(fingerprint: str, given: Profile) -> Record:
+    """What a rescore and the next sync need in a slide's record. `given` lacks any stains from the platform."""
+    return {"measured": measured_part(fingerprint), "given_profile": asdict(given)}
+
+
 class Finder:
     """The model's nuclei for regions: from the result folder's cache as far as it goes, and else from the slide."""
 
     def __init__(
-        self, survey: Callable[[], Analysis], results: Path, key: str, fingerprint: str, marker: str, *, progress: bool
+        self,
+        survey: Callable[[], Analysis],
+        results: Path,
+        key: str,
+        fingerprint: str,
+        settings: Settings,
+        *,
+        progress: bool,
     ) -> None:
         self._survey, self._label = survey, key if progress else None
-        self.cells = empty = Cells.none(has_stains=marker != OUTLINES_ONLY)
+        self.cells = empty = Cells.none(has_stains=settings.marker != OUTLINES_ONLY)
         """Holds the nuclei of every region asked for so far, and maybe more."""
-        self._load = partial(NucleusCache.load, results, key, fingerprint, empty)
+        self._load = partial(NucleusCache.load, results, key, measured_part(fingerprint), empty)
+        self._profile = settings.profile
         self._cache: NucleusCache | None = None
 
     def find(self, regions: Sequence[Region]) -> None:
@@ -73,7 +135,7 @@ class Finder:
             near = (cells[shapely.dwithin(needed, shapely.points(cells.centres), 0.05)] for _, cells in tiles)
             cache.extend(needed, Cells.join([cache.cells[np.empty(0, int)], *near]))
             analysis.engine.release()
-        self.cells = cache.cells
+        self.cells = regraded(cache.cells, self._profile)
 
 
 def add_flags(record: Record, plan: Plan, **places: Array) -> None:

@@ -1,16 +1,24 @@
-"""A slide's pictures for the report, gathered while its nuclei stream past."""
+"""A slide's pictures for the report, gathered while its nuclei stream past.
+
+What no profile changes is kept apart as a backdrop, from which a rescore paints the pictures again without the slide.
+"""
 
 import base64
+import io
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import cv2
 import numpy as np
 import shapely
+from PIL import Image
 
 from histolink.arrays import Array, Pixels
-from histolink.cells import CLASS_COLOURS, UNCLASSIFIED, Cells
+from histolink.cells import CLASS_COLOURS, EXCLUDED, UNCLASSIFIED, Cells
 from histolink.markers.names import OUTLINES_ONLY
+from histolink.markers.nuclear import RED
 from histolink.pipeline import Analysis, Batch
+from histolink.profile import Profile
 from histolink.slides.slide import Box
 
 HISTOGRAM_BINS = 80
@@ -19,26 +27,43 @@ _THUMBNAIL = 512
 _FIELD = 256
 _FIELD_ZOOM = 2
 _CANDIDATE_FIELDS = 60
+_CELLULAR = 0.6
+"""A field is shown only if it has this share of the nuclei in the most crowded one."""
+_BACKDROP_QUALITY = 92
 _HEAT_UM = 60
 
 
 class _Field(NamedTuple):
+    is_full: bool
+    nuclei: int
+    dab: float
     box: Box
-    cells: Cells
-
-    @property
-    def positive_share(self) -> float:
-        return float(_is_positive(self.cells).mean())
+    rows: Array
+    """Places in the stream of nuclei."""
+    outlines: Array
 
 
 def _is_positive(cells: Cells) -> Array:
     return (cells.classes > 0) & (cells.classes < UNCLASSIFIED)
 
 
-def _data_uri(pixels: Pixels) -> str:
-    options = [cv2.IMWRITE_JPEG_QUALITY, 82, cv2.IMWRITE_JPEG_SAMPLING_FACTOR, cv2.IMWRITE_JPEG_SAMPLING_FACTOR_444]
+def _data_uri(pixels: Pixels, quality: int = 82) -> str:
+    options = [
+        cv2.IMWRITE_JPEG_QUALITY,
+        quality,
+        cv2.IMWRITE_JPEG_SAMPLING_FACTOR,
+        cv2.IMWRITE_JPEG_SAMPLING_FACTOR_444,
+    ]
     _, packed = cv2.imencode(".jpg", cv2.cvtColor(pixels, cv2.COLOR_RGB2BGR), options)
     return "data:image/jpeg;base64," + base64.b64encode(packed.tobytes()).decode()
+
+
+def jpeg_in(uri: str) -> bytes:
+    return base64.b64decode(uri.partition(",")[2])
+
+
+def _pixels_in(uri: str) -> Pixels:
+    return np.array(Image.open(io.BytesIO(jpeg_in(uri))))
 
 
 def _draw(pixels: Pixels, rings: Any, colour: tuple[int, int, int], thickness: int) -> None:
@@ -52,41 +77,45 @@ def draw_cells(pixels: Pixels, outlines: Array, classes: Array, thickness: int =
         _draw(pixels, outlines[classes == kind], colour, thickness)
 
 
-class Figures:
-    def __init__(self, analysis: Analysis) -> None:
-        self._analysis = analysis
-        self._is_scored = analysis.settings.marker != OUTLINES_ONLY
-        self._size_um = np.array(analysis.overview.pixels.shape[1::-1]) * analysis.overview.view.mpp
-        self._size = np.maximum(self._size_um * _THUMBNAIL / self._size_um.max(), 1).astype(int)
-        bins = np.ceil(self._size_um / max(_HEAT_UM / 3, self._size_um.max() / _THUMBNAIL * 2)).astype(int)
-        self._heat = np.zeros((bins[1], bins[0], 2), np.float32)
-        self._histogram_end = 2 * analysis.settings.profile.strong
-        self._histogram = np.zeros(HISTOGRAM_BINS, int)
-        self._fields: list[_Field] = []
+class Canvas(NamedTuple):
+    """Where a slide lies in its overview."""
 
-    def _fractions(self, points: Array) -> Array:
+    scale: Sequence[float]
+    corner: Sequence[int]
+    pixels: Sequence[int]
+    size_um: Sequence[float]
+
+    @property
+    def thumbnail_size(self) -> Array:
+        return np.asarray(np.maximum(np.array(self.size_um) * _THUMBNAIL / max(self.size_um), 1).astype(int))
+
+    def fractions(self, points: Array) -> Array:
         """Level-0 points as shares of the slide's width and height."""
-        overview = self._analysis.overview
-        return np.asarray(overview.to_pixels(points) / overview.pixels.shape[1::-1])
+        return np.asarray((points / self.scale - self.corner) / self.pixels)
 
-    def add(self, batch: Batch) -> None:
-        cells = batch.cells
-        if not len(cells):
-            return
-        columns, rows = (np.clip(self._fractions(cells.centres), 0, 1 - 1e-9) * self._heat.shape[1::-1]).astype(int).T
-        np.add.at(self._heat, (rows, columns, _is_positive(cells).astype(int)), 1)
+
+class Painter:
+    """Puts classes on a backdrop. Add all the nuclei in the order of their stream, the excluded ones too."""
+
+    def __init__(self, canvas: Canvas, marker: str, profile: Profile) -> None:
+        self._canvas, self._size = canvas, canvas.thumbnail_size
+        self._is_scored = marker != OUTLINES_ONLY
+        bins = np.ceil(np.array(canvas.size_um) / max(_HEAT_UM / 3, max(canvas.size_um) / _THUMBNAIL * 2)).astype(int)
+        self._heat = np.zeros((bins[1], bins[0], 2), np.float32)
+        self._histogram_end = 2 * profile.strong
+        self._histogram = np.zeros(HISTOGRAM_BINS, int)
+        self._classes = [np.empty(0, np.uint8)]
+
+    def add(self, cells: Cells) -> None:
+        self._classes.append(cells.classes)
+        counted = cells.classes != EXCLUDED
+        fractions = np.clip(self._canvas.fractions(cells.centres), 0, 1 - 1e-9)
+        columns, rows = (fractions * self._heat.shape[1::-1]).astype(int).T
+        np.add.at(self._heat, (rows, columns, _is_positive(cells).astype(int)), counted.astype(np.float32))
         if self._is_scored:
-            dab = cells.measurements["dab"]
+            dab = cells.measurements["dab"][counted]
             bins = np.minimum(dab[dab >= 0] / self._histogram_end * HISTOGRAM_BINS, HISTOGRAM_BINS - 1)
             self._histogram += np.bincount(bins.astype(int), minlength=HISTOGRAM_BINS)
-
-        view = self._analysis.view
-        points = cells.centres / view.scale
-        boxes = batch.core.within(view.extent).split(_FIELD)
-        box = max(boxes, key=lambda box: np.count_nonzero(box.holds(points)), default=view.extent)
-        if (shown := box.grown(_FIELD // 16).holds(points)).any():
-            self._fields.append(_Field(box, cells[shown]))
-        self._fields = sorted(self._fields, key=lambda field: -len(field.cells))[:_CANDIDATE_FIELDS]
 
     def _with_heat(self, plain: Pixels) -> Pixels:
         """Colour is the positive share nearby, and fades where there are few nuclei."""
@@ -100,38 +129,91 @@ class Figures:
         scale = cv2.resize(np.array(HEAT_COLOURS, np.uint8)[:, None], (1, 320))[32:288]
         return cv2.blendLinear(plain, cv2.applyColorMap(share.astype(np.uint8), scale), 1 - opacity, opacity)
 
-    def _thumbnails(self) -> dict[str, str]:
-        extent = self._analysis.view.extent
-        is_small = max(extent.width, extent.height) < 3 * _THUMBNAIL
-        pixels = self._analysis.read(extent) if is_small else self._analysis.overview.pixels
-        method = cv2.INTER_AREA if len(pixels) > self._size[1] else cv2.INTER_CUBIC
-        plain = cv2.resize(pixels, self._size.tolist(), interpolation=method)
+    def _thumbnails(self, plain: Pixels, shapes: Sequence[shapely.Geometry]) -> dict[str, str]:
         pictures = {"thumbnail": plain}
         if self._is_scored:
             pictures["heat_map"] = self._with_heat(plain)
-        shapes = [zone.region.shape for zone in self._analysis.zoning.zones]
         rings = shapely.get_rings(shapely.get_parts(shapes)) if shapes else []
+        borders = [self._canvas.fractions(np.array(ring.coords)) * self._size for ring in rings]
         for picture in pictures.values():
-            _draw(picture, [self._fractions(np.array(ring.coords)) * self._size for ring in rings], (20, 20, 20), 1)
+            _draw(picture, borders, (20, 20, 20), 1)
         return {name: _data_uri(picture) for name, picture in pictures.items()}
 
-    def _sample_field(self, field: _Field) -> dict[str, Any]:
-        view = self._analysis.view
-        pixels = cv2.resize(
-            self._analysis.read(field.box), None, fx=_FIELD_ZOOM, fy=_FIELD_ZOOM, interpolation=cv2.INTER_CUBIC
-        )
-        outlines = (field.cells.outlines / view.scale - field.box[:2]) * _FIELD_ZOOM
-        draw_cells(pixels, outlines, field.cells.classes)
-        x, y = (view.scale * field.box[:2]).round().astype(int).tolist()
-        return {"picture": _data_uri(pixels), "x": x, "y": y, "width_um": round(field.box.width * view.mpp[0])}
+    def _sample_field(self, field: dict[str, Any]) -> dict[str, Any]:
+        plain, classes = _pixels_in(field["picture"]), np.concatenate(self._classes)[field["rows"]]
+        pixels = cv2.resize(plain, None, fx=_FIELD_ZOOM, fy=_FIELD_ZOOM, interpolation=cv2.INTER_CUBIC)
+        counted = classes != EXCLUDED
+        draw_cells(pixels, np.array(field["outlines"])[counted] * _FIELD_ZOOM, classes[counted])
+        return {"picture": _data_uri(pixels)} | {name: field[name] for name in ("x", "y", "width_um")}
 
-    def render(self) -> dict[str, Any]:
-        """Of the most cellular fields, the least positive, a middling one and the most positive are shown."""
-        fields = sorted(self._fields, key=lambda field: field.positive_share)
-        chosen = sorted({0, len(fields) // 2, len(fields) - 1}) if fields else []
-        return self._thumbnails() | {
-            "width_mm": float(self._size_um[0]) / 1000,
-            "fields": [self._sample_field(fields[index]) for index in chosen],
+    def render(self, backdrop: dict[str, Any], shapes: Sequence[shapely.Geometry]) -> dict[str, Any]:
+        """`shapes` are those of the zones."""
+        return self._thumbnails(_pixels_in(backdrop["thumbnail"]), shapes) | {
+            "width_mm": self._canvas.size_um[0] / 1000,
+            "fields": [self._sample_field(field) for field in backdrop["fields"]],
             "histogram": self._histogram.tolist() if self._is_scored else [],
             "histogram_end": self._histogram_end,
+            "backdrop": backdrop,
         }
+
+
+class Figures:
+    """Chooses the backdrop, by nothing that a rescore could change, and paints it."""
+
+    def __init__(self, analysis: Analysis) -> None:
+        self._analysis, view, pixels = analysis, analysis.overview.view, analysis.overview.pixels.shape[1::-1]
+        self._canvas = Canvas(view.scale.tolist(), view.extent[:2], pixels, (view.mpp * pixels).tolist())
+        self._painter = Painter(self._canvas, analysis.settings.marker, analysis.settings.profile)
+        self._fields: list[_Field] = []
+        self._seen = 0
+
+    def add(self, batch: Batch) -> None:
+        cells, view = batch.cells, self._analysis.view
+        self._painter.add(cells)
+        points = cells.centres / view.scale
+        is_nucleus = cells.measurements.get("colour", np.zeros(len(cells))) < RED
+        dab = np.nan_to_num(cells.measurements.get("dab_corrected", np.zeros(len(cells))))
+        for box in batch.core.within(view.extent).split(_FIELD):
+            if (inside := box.holds(points) & is_nucleus).any():
+                rows = np.flatnonzero(box.grown(_FIELD // 16).holds(points))
+                is_full, nuclei = box.width == box.height == _FIELD, int(inside.sum())
+                self._fields.append(
+                    _Field(is_full, nuclei, float(dab[inside].mean()), box, self._seen + rows, cells.outlines[rows])
+                )
+        self._fields = sorted(self._fields, key=lambda field: field[:2], reverse=True)[:_CANDIDATE_FIELDS]
+        self._seen += len(cells)
+
+    def _chosen_fields(self) -> list[_Field]:
+        """Of the full and cellular fields, the least stained, a middling one and the most stained."""
+        most = max((field.nuclei for field in self._fields), default=0)
+        cellular = [field for field in self._fields if field.nuclei >= _CELLULAR * most]
+        fields = sorted([field for field in cellular if field.is_full] or cellular, key=lambda field: field.dab)
+        return [fields[index] for index in sorted({0, len(fields) // 2, len(fields) - 1})] if fields else []
+
+    def _thumbnail(self) -> Pixels:
+        extent, size = self._analysis.view.extent, self._canvas.thumbnail_size
+        is_small = max(extent.width, extent.height) < 3 * _THUMBNAIL
+        pixels = self._analysis.read(extent) if is_small else self._analysis.overview.pixels
+        return cv2.resize(
+            pixels, size.tolist(), interpolation=cv2.INTER_AREA if len(pixels) > size[1] else cv2.INTER_CUBIC
+        )
+
+    def _plain_field(self, field: _Field) -> dict[str, Any]:
+        view = self._analysis.view
+        x, y = (view.scale * field.box[:2]).round().astype(int).tolist()
+        return {
+            "picture": _data_uri(self._analysis.read(field.box), _BACKDROP_QUALITY),
+            "x": x,
+            "y": y,
+            "width_um": round(field.box.width * view.mpp[0]),
+            "rows": field.rows.tolist(),
+            "outlines": (field.outlines / view.scale - field.box[:2]).round(1).tolist(),
+        }
+
+    def render(self) -> dict[str, Any]:
+        backdrop = {
+            "canvas": self._canvas._asdict(),
+            "thumbnail": _data_uri(self._thumbnail(), _BACKDROP_QUALITY),
+            "fields": [self._plain_field(field) for field in self._chosen_fields()],
+        }
+        return self._painter.render(backdrop, [zone.region.shape for zone in self._analysis.zoning.zones])

@@ -17,6 +17,7 @@ from typing import Any, NamedTuple, Self, TypeAlias
 from filelock import FileLock, Timeout
 
 from histolink.errors import InputError
+from histolink.parallel import default_workers, ordered_map
 from histolink.results.files import FORMAT_VERSION, UNFINISHED, file_digest, flush_to_disk, write_atomically, write_json
 
 Record: TypeAlias = dict[str, Any]
@@ -65,16 +66,19 @@ def _read_record(path: Path) -> Record:
     return record
 
 
-def _check_ours(folder: Path, names: Sequence[str], record: Record) -> None:
+def _check_ours(folder: Path, names: Sequence[str], record: Record) -> dict[str, str]:
+    present = _present(folder, names)
     for name in names:
-        path = folder / name
         known = (record.get("files", {}).get(name), record.get("replacing", {}).get(name))
-        if os.path.lexists(path) and not (path.is_file() and file_digest(path) in known):
-            raise NotOursError(path)
+        if os.path.lexists(folder / name) and present.get(name, "") not in known:
+            raise NotOursError(folder / name)
+    return present
 
 
 def _present(folder: Path, names: Sequence[str]) -> dict[str, str]:
-    return {name: file_digest(folder / name) for name in names if (folder / name).is_file()}
+    paths = [folder / name for name in names if (folder / name).is_file()]
+    digests = ordered_map(file_digest, paths, default_workers())
+    return {path.name: digest for path, digest in zip(paths, digests, strict=True)}
 
 
 class ResultFolder:
@@ -97,6 +101,10 @@ class ResultFolder:
 
     def __exit__(self, *_: object) -> None:
         self._lock.release()
+
+    def last_run(self) -> Record:
+        """Empty if there was none."""
+        return _read_record(self.path / RUN)
 
     def records(self) -> dict[str, Record]:
         """What the folder holds for each slide key, finished or not. People's folders and copies are passed over."""
@@ -132,25 +140,26 @@ class ResultFolder:
                 raise NotOursError(self.path / key)
         return keys
 
-    def check_slide_is_ours(self, key: str) -> None:
+    def check_slide_is_ours(self, key: str) -> dict[str, str]:
+        """Returns the hashes of its files."""
         folder = self.path / key
         if os.path.lexists(folder) and not folder.is_dir():
             raise NotOursError(folder)
         record = _read_record(folder / SLIDE)
         if record.get("key", key) != key:
             raise NotOursError(folder)
-        _check_ours(folder, _SLIDE_FILES, record)
+        return _check_ours(folder, _SLIDE_FILES, record)
 
-    def current(self, key: str, fingerprint: str) -> Record | None:
-        """The slide's record, if its finished files came from these very inputs."""
+    def current(self, key: str, fingerprint: str | None = None) -> Record | None:
+        """The slide's record, if its files are whole and unchanged, and from these very inputs if any are given."""
         folder = self.path / key
         record = _read_record(folder / SLIDE) if folder.is_dir() else {}
-        is_current = record.get("finished") and record["key"] == key and record["fingerprint"] == fingerprint
+        is_current = record.get("finished") and record["key"] == key and fingerprint in (None, record["fingerprint"])
         return record if is_current and _present(folder, list(record["files"])) == record["files"] else None
 
     def begin(self, description: Record) -> Record:
         """Mark the folder as unfinished, and return the last run's record."""
-        previous = _read_record(self.path / RUN)
+        previous = self.last_run()
         _check_ours(self.path, _SUMMARIES, previous)
         shutil.rmtree(self._draft, ignore_errors=True)
         carried = {"stale": previous.get("stale", []), "files": _present(self.path, _SUMMARIES)}
@@ -189,8 +198,7 @@ class ResultFolder:
             self._draft.rename(folder)
             return
         # Files go one by one, since the folder may also hold the user's. Old and new are never there together.
-        self.check_slide_is_ours(key)
-        old = _present(folder, _SLIDE_FILES)
+        old = self.check_slide_is_ours(key)
         owner = {name: record[name] for name in ("key", "source", "content_mark")}
         write_json(folder / SLIDE, {"finished": False, "files": files, "replacing": old} | owner)
         for name in old:

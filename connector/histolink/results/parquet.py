@@ -1,7 +1,7 @@
 """Streams nuclei into GeoParquet."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Generator, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -12,6 +12,9 @@ from histolink.arrays import Array
 from histolink.cells import CLASS_NAMES, ORIGINS, Cells
 from histolink.markers.nuclear import COLOUR_NAMES
 from histolink.results.files import FORMAT_VERSION
+
+AFTER = "after_id"
+"""In the table of excluded objects: how many counted nuclei came before each, which keeps the order of the two."""
 
 _ROW_GROUP = 32_768
 _NAMES = {"colour": COLOUR_NAMES, "origin": ORIGINS}
@@ -44,33 +47,38 @@ def _well_known_binary(rings: Array) -> pa.Array:
 
 
 def _named(names: Sequence[str], indices: Array) -> pa.Array:
-    return pa.array(np.array(names, object)[indices], pa.string())
+    return pa.array(names, pa.string()).take(indices)
+
+
+def as_table(cells: Cells, zones: Array, region_names: Sequence[str]) -> pa.Table:
+    """Every column but `id`."""
+    columns = {
+        "region": _named(region_names, zones),
+        "x": cells.centres[:, 0],
+        "y": cells.centres[:, 1],
+        "geometry": _well_known_binary(cells.rings),
+        "class": _named(CLASS_NAMES, cells.classes),
+        "dab": pa.nulls(len(cells), pa.float32()),
+    }
+    for name, values in sorted(cells.measurements.items()):
+        columns[name] = _named(_NAMES[name], values) if name in _NAMES else values
+    return pa.table(columns)
 
 
 class CellTable:
     """Add at least one batch, even an empty one: the first sets the columns."""
 
-    def __init__(self, path: Path, region_names: Sequence[str]) -> None:
-        self._path, self._region_names = path, region_names
+    def __init__(self, path: Path) -> None:
+        self._path = path
         self._writer: parquet.ParquetWriter | None = None
         self._waiting: list[pa.Table] = []
         self._waiting_rows = self.count = 0
 
-    def add(self, cells: Cells, zones: Array) -> None:
-        columns = {
-            "id": np.arange(self.count + 1, self.count + len(cells) + 1),
-            "region": _named(self._region_names, zones),
-            "x": cells.centres[:, 0],
-            "y": cells.centres[:, 1],
-            "geometry": _well_known_binary(cells.rings),
-            "class": _named(CLASS_NAMES, cells.classes),
-            "dab": pa.nulls(len(cells), pa.float32()),
-        }
-        for name, values in sorted(cells.measurements.items()):
-            columns[name] = _named(_NAMES[name], values) if name in _NAMES else values
-        self._waiting.append(pa.table(columns, metadata=_METADATA))
-        self.count += len(cells)
-        self._waiting_rows += len(cells)
+    def add(self, table: pa.Table) -> None:
+        ids = pa.array(np.arange(self.count + 1, self.count + len(table) + 1))
+        self._waiting.append(table.add_column(0, "id", ids).replace_schema_metadata(_METADATA))
+        self.count += len(table)
+        self._waiting_rows += len(table)
         if self._waiting_rows >= _ROW_GROUP:
             self.flush()
 
@@ -92,24 +100,83 @@ class CellTable:
             self._writer.close()
 
 
-def read_cells(path: Path) -> Cells:
-    """A whole table that `CellTable` wrote."""
+class CellTables:
+    """A slide's counted nuclei and its excluded objects."""
+
+    def __init__(self, folder: Path) -> None:
+        self._counted, self._excluded = CellTable(folder / "cells.parquet"), CellTable(folder / "excluded.parquet")
+
+    def add(self, table: pa.Table, counted: Array) -> None:
+        if not counted.all():
+            after = self._counted.count + np.cumsum(counted)[~counted]
+            self._excluded.add(table.filter(~counted).append_column(AFTER, pa.array(after)))
+            table = table.filter(counted)
+        self._counted.add(table)
+
+    def flush(self) -> None:
+        self._counted.flush()
+        self._excluded.flush()
+
+    def close(self) -> None:
+        self._counted.close()
+        self._excluded.close()
+
+
+def indices_in(table: pa.Table, column: str, names: Sequence[str]) -> Array:
     from pyarrow import compute
 
-    table = parquet.read_table(path)
+    return np.asarray(compute.index_in(table[column], pa.array(names, pa.string())).to_numpy())
 
-    def indices(name: str, names: Sequence[str]) -> Array:
-        return np.asarray(compute.index_in(table[name], pa.array(names)).to_numpy(), np.uint8)
 
-    has_stains = "colour" in table.column_names
-    cells = Cells.none(has_stains=has_stains)
+def as_cells(table: pa.Table) -> Cells:
+    """Their outlines have no vertices if the table was read without its geometry."""
+    cells = Cells.none(has_stains="colour" in table.column_names)
     if not len(table):
         return cells
-    size = len(table["geometry"][0].as_py())
-    shapes = table["geometry"].cast(pa.binary(size)).combine_chunks()
-    records = np.frombuffer(shapes.buffers()[1], _record((size - 13) // 16), len(table))
+    outlines = np.empty((len(table), 0, 2))
+    if "geometry" in table.column_names:
+        size = len(table["geometry"][0].as_py())
+        shapes = table["geometry"].cast(pa.binary(size)).combine_chunks()
+        records = np.frombuffer(shapes.buffers()[1], _record((size - 13) // 16), len(table), shapes.offset * size)
+        outlines = records["ring"][:, :-1].copy()
     measurements = {
-        name: indices(name, _NAMES[name]) if name in _NAMES else table[name].to_numpy() for name in cells.measurements
+        name: indices_in(table, name, _NAMES[name]).astype(np.uint8) if name in _NAMES else table[name].to_numpy()
+        for name in cells.measurements
     }
     centres = np.column_stack([table["x"], table["y"]])
-    return Cells(records["ring"][:, :-1].copy(), centres, indices("class", CLASS_NAMES), measurements)
+    return Cells(outlines, centres, indices_in(table, "class", CLASS_NAMES).astype(np.uint8), measurements)
+
+
+def with_grades(table: pa.Table, cells: Cells) -> pa.Table:
+    """The table of those nuclei, with the class and reading that they have now."""
+    for name, values in (("class", _named(CLASS_NAMES, cells.classes)), ("dab", pa.array(cells.measurements["dab"]))):
+        table = table.set_column(table.schema.get_field_index(name), name, values)
+    return table
+
+
+def read_cells(path: Path) -> Cells:
+    """A whole table that `CellTable` wrote."""
+    return as_cells(parquet.ParquetFile(path).read())
+
+
+def count_rows(path: Path) -> int:
+    return int(parquet.read_metadata(path).num_rows)
+
+
+def read_stream(counted: Path, excluded: Path | None) -> Generator[pa.Table, None, None]:
+    """What `CellTables` was given, in that order, a part at a time."""
+    with parquet.ParquetFile(counted) as file:
+        names = [name for name in file.schema_arrow.names if name != "id"]
+        others = parquet.ParquetFile(excluded).read() if excluded else None
+        start = 0
+        for group in range(file.num_row_groups):
+            table = file.read_row_group(group, names)
+            stop = start + len(table)
+            if others is not None:
+                after = others[AFTER].to_numpy()
+                first, last = np.searchsorted(after, [start if group else -1, stop], "right").tolist()
+                places = np.concatenate([np.arange(start, stop) + 0.5, after[first:last]])
+                table = pa.concat_tables([table, others.select(names)[first:last]])
+                table = table.take(np.argsort(places, kind="stable")) if last > first else table
+            yield table
+            start = stop

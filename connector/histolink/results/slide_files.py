@@ -1,6 +1,5 @@
 """Counts a slide's nuclei and writes the files of its folder."""
 
-import base64
 import json
 import time
 from contextlib import closing
@@ -8,15 +7,17 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 
 from histolink.cells import EXCLUDED, Cells
 from histolink.markers.names import OUTLINES_ONLY
-from histolink.pipeline import Analysis, Batch, Tiles
-from histolink.results.figures import Figures
+from histolink.pipeline import Analysis, Tiles
+from histolink.regions import ShapedZones
+from histolink.results.figures import Figures, jpeg_in
 from histolink.results.folder import FIGURES, REPORT, Record, ResultFolder, Source
 from histolink.results.geojson import CellFeatures
-from histolink.results.parquet import CellTable
+from histolink.results.parquet import CellTables, as_table
 from histolink.results.report import render_report
 
 
@@ -25,25 +26,20 @@ def _write_cells(analysis: Analysis, tiles: Tiles, folder: Path) -> dict[str, An
     names = [zone.region.name for zone in analysis.zoning.zones]
     figures = Figures(analysis)
     with (
-        closing(CellTable(folder / "cells.parquet", names)) as table,
-        closing(CellTable(folder / "excluded.parquet", names)) as excluded,
+        closing(CellTables(folder)) as tables,
         closing(CellFeatures(folder / "cells.geojson", analysis.slide.bounds[:2])) as features,
         closing(tiles),
     ):
         # Even a slide with no nuclei has a table with all the columns.
         empty = Cells.none(has_stains=analysis.settings.marker != OUTLINES_ONLY)
-        table.add(empty, empty.classes)
+        tables.add(as_table(empty, empty.classes, names), np.empty(0, bool))
         for tile in tiles:
-            core, cells, zones = analysis.count(*tile)
-            counted = cells.classes != EXCLUDED
-            kept = Batch(core, cells[counted], zones[counted])
-            table.add(kept.cells, kept.zones)
-            features.add(kept.cells)
-            figures.add(kept)
-            if not counted.all():
-                excluded.add(cells[~counted], zones[~counted])
-        table.flush()
-        excluded.flush()
+            batch = analysis.count(*tile)
+            counted = batch.cells.classes != EXCLUDED
+            tables.add(as_table(batch.cells, batch.zones, names), counted)
+            features.add(batch.cells[counted])
+            figures.add(batch)
+        tables.flush()
         features.finish()
     pa.default_memory_pool().release_unused()
     return figures.render()
@@ -62,16 +58,29 @@ def _describe(analysis: Analysis) -> Record:
         "series": slide.series,
         "by_openslide": slide.suits_openslide,
         "stains": asdict(analysis.stains),
+        "stains_checked": analysis.settings.profile.check_stain,
+        "regions_are_drawn": isinstance(analysis.zoning, ShapedZones),
+        "pooled_is_tumour": analysis.zoning.pooled.is_tumour,
         "regions": [
             {
                 "name": zone.region.name,
                 "class": zone.region.class_name,
                 "tumour": zone.is_tumour,
+                "pooled": zone.is_pooled,
+                "flags": zone.flags,
                 "wkt": zone.region.shape.wkt,
             }
             for zone in analysis.zoning.zones
         ],
     }
+
+
+def commit_slide(results: ResultFolder, folder: Path, record: Record, figures: dict[str, Any], started: float) -> None:
+    """Complete the draft in `folder` with its report, and put it in place."""
+    (folder / FIGURES).write_text(json.dumps(figures), encoding="utf-8")
+    (folder / REPORT).write_bytes(render_report([record], {record["key"]: figures}))
+    record["seconds"] = round(time.perf_counter() - started, 3)
+    results.commit(record["key"], record)
 
 
 class SlideDraft:
@@ -81,19 +90,22 @@ class SlideDraft:
         self._folder = folder
         self._figures = _write_cells(analysis, tiles, folder)
         rows = [row | {"slide": key, "patient": row["patient"] or patient} for row in analysis.rows()]
+        # A rescore replaces each row's first flags, which follow from the counts, and keeps the rest.
+        counted_flags = [len(row["flags"]) for row in rows]
+        for row in rows:
+            row["flags"] += analysis.flags
         identity = {"key": key, "source": source.place, "content_mark": source.mark}
-        self.record: Record = identity | _describe(analysis) | {"notes": [], "rows": rows}
+        self.record: Record = (
+            identity | _describe(analysis) | {"notes": [], "rows": rows, "counted_flags": counted_flags}
+        )
 
     def commit(self, results: ResultFolder, fingerprint: str, started: float) -> Record:
-        key = self.record["key"]
-        (self._folder / FIGURES).write_text(json.dumps(self._figures), encoding="utf-8")
-        (self._folder / REPORT).write_bytes(render_report([self.record], {key: self._figures}))
-        self.record |= {"fingerprint": fingerprint, "seconds": round(time.perf_counter() - started, 3)}
-        results.commit(key, self.record)
+        self.record["fingerprint"] = fingerprint
+        commit_slide(results, self._folder, self.record, self._figures, started)
         return self.record
 
 
 def heat_map(folder: Path) -> bytes:
     """A finished slide's positivity heat map as JPEG, or without a marker its thumbnail."""
     figures = json.loads((folder / FIGURES).read_bytes())
-    return base64.b64decode(figures.get("heat_map", figures["thumbnail"]).partition(",")[2])
+    return jpeg_in(figures.get("heat_map", figures["thumbnail"]))

@@ -27,7 +27,18 @@ from histolink.platforms.cytomine.record import RecordFile
 from histolink.platforms.cytomine.selection import Choice, Selection
 from histolink.platforms.cytomine.server import CURRENT, Item, Server
 from histolink.platforms.reconcile import Outcome, Plan
-from histolink.platforms.syncing import Finder, add_flags, describe_plan, nothing_to_do, safe_name, table_name
+from histolink.platforms.syncing import (
+    EarlierResults,
+    Finder,
+    add_flags,
+    choose_profile,
+    describe_plan,
+    for_later,
+    known_stains,
+    nothing_to_do,
+    safe_name,
+    table_name,
+)
 from histolink.regions import Region
 from histolink.results.folder import WITHIN, Record, ResultFolder, Source
 from histolink.results.slide_files import SlideDraft
@@ -58,7 +69,9 @@ BeforeRegion = Callable[[float], None]
 class _ImageSync:
     """One image. Its annotations are listed again after each analysis, since people go on working meanwhile."""
 
-    def __init__(self, project: Project, info: Item, selection: Selection, options: Options, wishes: Wishes) -> None:
+    def __init__(
+        self, project: Project, info: Item, selection: Selection, options: Options, wishes: Wishes, earlier: Record
+    ) -> None:
         self._project, self._info, self._selection, self._options, self._wishes = (
             project,
             info,
@@ -67,17 +80,21 @@ class _ImageSync:
             wishes,
         )
         self._file = RecordFile(project.server, Owner.of(info))
-        self._entry, ledger = options.entry(table_name(info["id"], image_name(info))), self._file.record.ledger
+        name = table_name(info["id"], image_name(info))
+        self._entry, ledger = options.entry(name), self._file.record.ledger
         marker = self._entry.marker or (ledger.marker if ledger and ledger.marker != OUTLINES_ONLY else None)
         self._marker, *notes = (marker,) if marker else guess_marker(Path(image_name(info)).stem)
+        profile, self._profile_notes = choose_profile(options, name, self._marker, earlier, ledger)
         self._notes: list[str] = notes
-        profile = self._entry.profiles[self._marker]
         self._settings = replace(options.settings, marker=self._marker, profile=profile, all_tumour=wishes.all_tumour)
         self._mpp = pixel_size(stated_mpp(info), self._settings.mpp)
         self.slide = open_image(project.server, info, self._settings.mpp)
-        self._survey = cache(partial(Analysis, self.slide, None, options.engine, self._settings, options.workers))
         mark = f"{info['id']} {info.get('baseImage')}"
         self._fingerprint = self._settings.nuclei_fingerprint(mark, self.slide, options.engine)
+        stains = known_stains(earlier, self._fingerprint, profile)
+        self._survey = cache(
+            partial(Analysis, self.slide, None, options.engine, self._settings, options.workers, stains)
+        )
         self._limit = MOST_NUCLEI_ON_CURRENT if project.server.generation == CURRENT else MOST_NUCLEI
         self._added = self._removed = 0
         self._look()
@@ -95,6 +112,7 @@ class _ImageSync:
             image.ledger,
             image.present,
             fingerprint=self._fingerprint,
+            profile=self._settings.profile,
             forget_deletions=self._wishes.forget_deletions,
         )
         # Pieces of tissue are not annotations, so nobody can have deleted them.
@@ -111,7 +129,7 @@ class _ImageSync:
 
     def describe(self) -> str:
         return (
-            describe_plan(self._plan, self._marker, self._notes)
+            describe_plan(self._plan, self._marker, self._notes + self._profile_notes)
             if self._plan.has_work
             else nothing_to_do(self._regions)
         )
@@ -134,7 +152,9 @@ class _ImageSync:
         """Returns whether the nuclei were withheld, in which case those already on the server stay as they are."""
         if self._withholds(outcome):
             ledger = self._file.record.ledger or self._finish(finder, ()).ledger
-            self._file.save(replace(self._file.record, ledger=replace(ledger, marker=self._marker)))
+            self._file.save(
+                replace(self._file.record, ledger=replace(ledger, marker=self._marker, profile=self._settings.profile))
+            )
             return True
         push_nuclei(self._project, self._info, self._file, self._image, outcome)
         self._added, self._removed = self._added + len(outcome.add), self._removed + len(outcome.remove)
@@ -165,7 +185,7 @@ class _ImageSync:
         started = time.perf_counter()
         results.check_slide_is_ours(key)
         finder = Finder(
-            self._survey, results.path, key, self._fingerprint, self._marker, progress=self._options.progress
+            self._survey, results.path, key, self._fingerprint, self._settings, progress=self._options.progress
         )
         self._analyse(finder, before_region)
         analysis = self._survey()
@@ -177,6 +197,7 @@ class _ImageSync:
             is_withheld = self._push(counted, finder)
             notes = self._notes + [_WITHHELD.format(self._limit)] * (is_withheld and self._wishes.push == "auto")
             draft.record |= {"notes": notes, "nuclei_withheld": is_withheld}
+            draft.record |= for_later(self._fingerprint, self._settings.profile)
             add_flags(
                 draft.record, self._plan, readers_disagree=np.concatenate([self._image.disputed, counted.disputed])
             )
@@ -196,7 +217,8 @@ class _ImageSync:
         publish_files(server, image, results.path / key, record, with_cells=record["nuclei_withheld"])
         is_changed = self._added or self._removed
         return record | {
-            "outcome": f"{self._added:,} added, {self._removed:,} removed" if is_changed else "nuclei unchanged"
+            "outcome": f"{self._added:,} added, {self._removed:,} removed" if is_changed else "nuclei unchanged",
+            "notes": record["notes"] + self._profile_notes,
         }
 
 
@@ -217,12 +239,20 @@ class ProjectSync:
     def _has_pixel_size(self, info: Item) -> bool:
         return is_believable(self._options.settings.mpp or stated_mpp(info))
 
-    def _with_image(self, info: Item, work: Callable[[_ImageSync], Record | str]) -> Record | str:
+    def _source(self, info: Item) -> Source:
+        place = f"{self._project.server.http.credentials.origin}/{self._project.id}{WITHIN}{info['id']}"
+        return Source(safe_name(image_name(info)), place, f"{self._host} {info['id']}")
+
+    def _with_image(
+        self, info: Item, earlier: EarlierResults, work: Callable[[_ImageSync], Record | str]
+    ) -> Record | str:
         if not (
             self._has_pixel_size(info) or self._wishes.whole_tissue or self._project.server.annotations(info["id"])
         ):
             return nothing_to_do()
-        image = _ImageSync(self._project, info, self._selection, self._options, self._wishes)
+        image = _ImageSync(
+            self._project, info, self._selection, self._options, self._wishes, earlier.of(self._source(info))
+        )
         with image.slide:
             return work(image)
 
@@ -232,19 +262,15 @@ class ProjectSync:
         )
 
     def describe(self, output: Path) -> Run:
-        run = Run(output, [], [], [])
+        run, earlier = Run(output, [], [], []), EarlierResults(output)
         for info in self._images:
-            run.attempt(image_name(info), lambda info=info: str(self._with_image(info, _ImageSync.describe)))  # type: ignore[misc]
+            run.attempt(image_name(info), lambda info=info: str(self._with_image(info, earlier, _ImageSync.describe)))  # type: ignore[misc]
         return run
 
     def run(self, output: Path, before_region: BeforeRegion | None = None) -> Run:
         if reason := self._project.why_not_writable():
             raise InputError(f"nothing can be pushed to project {self._project.id}: {reason}")
-        place = f"{self._project.server.http.credentials.origin}/{self._project.id}{WITHIN}"
-        images = {
-            Source(safe_name(image_name(info)), f"{place}{info['id']}", f"{self._host} {info['id']}"): info
-            for info in self._images
-        }
+        images, earlier = {self._source(info): info for info in self._images}, EarlierResults(output)
         numbers = {source: number for number, source in enumerate(images)}
 
         def work(source: Source, key: str, results: ResultFolder) -> Record | str:
@@ -253,7 +279,7 @@ class ProjectSync:
                 before_region((numbers[source] + share) / len(images))
 
             return self._with_image(
-                images[source], lambda image: image.run(source, key, results, before_region and report)
+                images[source], earlier, lambda image: image.run(source, key, results, before_region and report)
             )
 
         description = self._options.describe(host=self._host, project=self._project.id, push=self._wishes.push)

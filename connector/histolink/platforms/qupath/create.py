@@ -12,6 +12,7 @@ from histolink.cells import Cells
 from histolink.errors import InputError
 from histolink.markers.names import OUTLINES_ONLY
 from histolink.options import AnyPath
+from histolink.pipeline import stored_profile
 from histolink.platforms.qupath import java_objects
 from histolink.platforms.qupath.image import Image
 from histolink.platforms.qupath.native_store import NativeStore
@@ -106,7 +107,7 @@ def _fill(project: Project, number: int, record: Record, results: Path) -> str:
     data = store.read(entry)
     assert data is not None
     image = Image(data, Box(**record["bounds"])[:2], record["mpp"])
-    plan = image.plan((), record["nuclei_fingerprint"])
+    plan = image.plan((), record["nuclei_fingerprint"], profile=stored_profile(record["settings"]["profile"]))
     zoning = plan.zoning
     found = Cells.join(
         [read_cells(results / record["key"] / name) for name in record["files"] if name.endswith(".parquet")]
@@ -129,7 +130,7 @@ def qupath_create(results: AnyPath, project: AnyPath) -> Run:
     for record in records:
         if "nuclei_fingerprint" not in record:
             raise InputError(f"{results} is from a sync, so its nuclei and their corrections are already in a project")
-        if not source.current(record["key"], record["fingerprint"]):
+        if not source.current(record["key"]):
             raise InputError(
                 f"the files in {source.path / record['key']} are missing or changed: run histolink prelabel again"
             )

@@ -28,6 +28,7 @@ from histolink.platforms.qupath.objects import (
     PathObject,
 )
 from histolink.platforms.reconcile import Outcome, Plan
+from histolink.profile import Profile
 from histolink.regions import Region, is_ignored
 from histolink.results.geojson import QUPATH_CLASSES
 from histolink.tally import Row
@@ -112,10 +113,25 @@ class Image:
         cores = [item for item in self.annotations.values() if item.kind == CORE]
         return cores, shapely.STRtree([core.roi.shape for core in cores])
 
-    def plan(self, chosen: Sequence[str], fingerprint: str | None = None, *, forget_deletions: bool = False) -> Plan:
+    def plan(
+        self,
+        chosen: Sequence[str],
+        fingerprint: str | None = None,
+        *,
+        profile: Profile | None = None,
+        forget_deletions: bool = False,
+    ) -> Plan:
         """By default for the settings of the last sync."""
         fingerprint = fingerprint or (self.ledger.fingerprint if self.ledger else "")
-        return Plan(self.ledger, self.present, self.regions, chosen, fingerprint, forget_deletions=forget_deletions)
+        return Plan(
+            self.ledger,
+            self.present,
+            self.regions,
+            chosen,
+            fingerprint,
+            profile=profile,
+            forget_deletions=forget_deletions,
+        )
 
     @cached_property
     def _geometry(self) -> tuple[Array, Array, Array]:

@@ -20,13 +20,25 @@ from histolink.platforms.qupath.objects import ImageData, Store
 from histolink.platforms.qupath.project import Entry, Project
 from histolink.platforms.qupath.stores import open_store, push
 from histolink.platforms.reconcile import Outcome, Plan
-from histolink.platforms.syncing import Finder, add_flags, describe_plan, nothing_to_do, table_name
+from histolink.platforms.syncing import (
+    EarlierResults,
+    Finder,
+    add_flags,
+    choose_profile,
+    describe_plan,
+    for_later,
+    known_stains,
+    nothing_to_do,
+    table_name,
+)
+from histolink.profile import Profile
 from histolink.results.files import file_digest
 from histolink.results.folder import WITHIN, Record, ResultFolder, Source
 from histolink.results.slide_files import SlideDraft
 from histolink.runs import Run, fingerprint, run_slides
 from histolink.slides.pixel_size import pixel_size
 from histolink.slides.slide import Slide
+from histolink.slides.stains import Stains
 
 
 @dataclass(frozen=True)
@@ -40,6 +52,10 @@ class _Planned:
     nuclei_fingerprint: str
     patient: str
     notes: list[str]
+    profile_notes: list[str]
+    """Of this run only, so they are not stored with the result."""
+    given_profile: Profile
+    stains: Stains | None
 
 
 def _marker(entry: Entry, data: ImageData, ledger: Ledger | None, title: str) -> tuple[str, ...]:
@@ -56,30 +72,45 @@ def _marker(entry: Entry, data: ImageData, ledger: Ledger | None, title: str) ->
     return guess_marker(f"{entry.name} {title}")
 
 
+def _source(project: Project, entry: Entry) -> Source:
+    return Source(file_name(entry), f"{project.file}{WITHIN}{entry.id}", entry.mark)
+
+
 class _Sync:
     def __init__(
-        self, project: Project, store: Store, locator: Locator, options: Options, forget_deletions: bool
+        self, project: Project, store: Store, locator: Locator, options: Options, folder: Path, forget_deletions: bool
     ) -> None:
         self._project, self._store, self._locator, self._options = project, store, locator, options
-        self._forget_deletions = forget_deletions
+        self._earlier, self._forget_deletions = EarlierResults(folder), forget_deletions
 
     @contextmanager
     def _planned(self, entry: Entry, data: ImageData) -> Iterator[_Planned]:
         if data.image_type == "FLUORESCENCE":
             raise UnsuitableSlideError("its image type is fluorescence; only brightfield is analysed")
         path, options = self._locator.find(entry), self._options
-        given = options.entry(table_name(entry.id, entry.name))
+        name, earlier = table_name(entry.id, entry.name), self._earlier.of(_source(self._project, entry))
+        given = options.entry(name)
         with open_entry(entry, path) as slide:
             image = Image(data, slide.bounds[:2], pixel_size(slide.mpp, options.settings.mpp))
             marker, *notes = (given.marker,) if given.marker else _marker(entry, data, image.ledger, slide.title)
             if image.ledger and image.ledger.marker not in (marker, OUTLINES_ONLY):
                 notes.append(f"The marker is now {marker}; at the last sync it was {image.ledger.marker}.")
-            settings = replace(
-                options.settings, marker=marker, profile=with_project_stains(given.profiles[marker], data.stains)
-            )
+            profile, why = choose_profile(options, name, marker, earlier, image.ledger)
+            settings = replace(options.settings, marker=marker, profile=with_project_stains(profile, data.stains))
             nuclei = settings.nuclei_fingerprint(content_mark(path), slide, options.engine)
-            plan = image.plan(settings.roi_classes, nuclei, forget_deletions=self._forget_deletions)
-            yield _Planned(slide, image, settings, plan, nuclei, given.patient or entry.patient, notes)
+            plan = image.plan(settings.roi_classes, nuclei, profile=profile, forget_deletions=self._forget_deletions)
+            yield _Planned(
+                slide,
+                image,
+                settings,
+                plan,
+                nuclei,
+                given.patient or entry.patient,
+                notes,
+                why,
+                profile,
+                known_stains(earlier, nuclei, profile),
+            )
 
     def _read(self, entry: Entry) -> ImageData | None:
         data = self._store.read(entry)
@@ -91,19 +122,23 @@ class _Sync:
         with self._planned(entry, data) as planned:
             if not planned.plan.has_work:
                 return nothing_to_do(planned.image.regions)
-            return describe_plan(planned.plan, planned.settings.marker, planned.notes)
+            return describe_plan(planned.plan, planned.settings.marker, planned.notes + planned.profile_notes)
 
     def _score(
         self, planned: _Planned, source: Source, key: str, results: Path, folder: Path
     ) -> tuple[Outcome, SlideDraft]:
         image, plan, marker, options = planned.image, planned.plan, planned.settings.marker, self._options
-        analysis = Analysis(planned.slide, image.regions, options.engine, planned.settings, options.workers)
-        finder = Finder(lambda: analysis, results, key, planned.nuclei_fingerprint, marker, progress=options.progress)
+        analysis = Analysis(
+            planned.slide, image.regions, options.engine, planned.settings, options.workers, planned.stains
+        )
+        finder = Finder(
+            lambda: analysis, results, key, planned.nuclei_fingerprint, planned.settings, progress=options.progress
+        )
         finder.find(plan.stale_regions)
         outcome = plan.finish(finder.cells, image.store, marker, analysis.mpp)
         del finder
         draft = SlideDraft(folder, source, key, planned.patient, analysis, analysis.as_tiles(outcome.counted))
-        draft.record["notes"] = planned.notes
+        draft.record |= {"notes": planned.notes} | for_later(planned.nuclei_fingerprint, planned.given_profile)
         drawn = plan.present.centres[plan.corrected[plan.present.is_by_hand[plan.corrected]]]
         others = image.others(plan.ours)[1]
         add_flags(draft.record, plan, readers_disagree=outcome.disputed, drawn_nuclei=drawn, other_detections=others)
@@ -120,7 +155,7 @@ class _Sync:
                 return nothing_to_do(image.regions)
             inputs = partial(fingerprint, planned.nuclei_fingerprint, planned.settings, planned.patient, key)
             if not self._forget_deletions and (record := results.current(key, inputs(data.digest))):
-                return record | {"outcome": "unchanged"}
+                return record | {"outcome": "unchanged", "notes": record["notes"] + planned.profile_notes}
             results.check_slide_is_ours(key)
             with results.drafting() as folder:
                 outcome, draft = self._score(planned, source, key, results.path, folder)
@@ -131,7 +166,7 @@ class _Sync:
                     results, inputs(file_digest(entry.data_file) if changes else data.digest), started
                 )
             summary = f"{len(changes.add.keys):,} added, {len(changes.remove):,} removed" if changes else "unchanged"
-            return record | {"outcome": summary}
+            return record | {"outcome": summary, "notes": record["notes"] + planned.profile_notes}
 
 
 def qupath_sync(
@@ -151,16 +186,14 @@ def qupath_sync(
     opened = Project(Path(project))
     opened.class_colours()
     options = Options([table_name(entry.id, entry.name) for entry in opened.entries], **analysis_options)
-    sync = _Sync(opened, open_store(opened, via), Locator(opened, slides), options, forget_deletions)
     folder = opened.folder.with_name(f"{opened.folder.name}-histolink") if output is None else Path(output)
+    sync = _Sync(opened, open_store(opened, via), Locator(opened, slides), options, folder, forget_deletions)
     if dry_run:
         run = Run(folder, [], [], [])
         for entry in opened.entries:
             run.attempt(entry.name, partial(sync.describe, entry))
         return run
-    entries = {
-        Source(file_name(entry), f"{opened.file}{WITHIN}{entry.id}", entry.mark): entry for entry in opened.entries
-    }
+    entries = {_source(opened, entry): entry for entry in opened.entries}
     description = options.describe(project=opened.file, via=via)
     return run_slides(
         folder,
