@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict
 from typing import Any, TypeAlias
 
@@ -41,7 +42,7 @@ class Tally:
 
     def add(self, cells: Cells, nuclei: Array, zones: Array) -> None:
         """Count `cells[nuclei[i]]` in `zones[i]`, and once in the slide's row however many zones it is in."""
-        traits = np.zeros((len(cells), _RED + 1), bool)
+        traits = np.zeros((len(cells), _RED + 1), bool, order="F")
         traits[np.arange(len(cells)), cells.classes] = True
         traits[:, _BLURRED] = cells.measurements["sharpness"] < _BLURRED_BELOW
         if self._marker != OUTLINES_ONLY:
@@ -49,13 +50,13 @@ class Tally:
             colour = cells.measurements["colour"]
             traits[:, _BROWN] = (colour == STAIN) & (cells.classes > 0)
             traits[:, _RED] = ((colour == RED) | (colour == REDDISH)) & (cells.classes > 0)
-        groups = {int(zone): nuclei[zones == zone] for zone in np.unique(zones)}
-        groups[len(self._zones) - 1] = np.unique(nuclei[self._is_pooled[zones]])
+        groups = {int(zone): nuclei[zones == zone] for zone in np.flatnonzero(np.bincount(zones))}
+        groups[len(self._zones) - 1] = np.flatnonzero(np.bincount(nuclei[self._is_pooled[zones]]))
         for zone, members in groups.items():
-            self._sums[zone] += traits[members].sum(axis=0)
+            self._sums[zone] += [np.count_nonzero(trait[members]) for trait in traits.T]
             if self._marker == "ki67" and self._zones[zone].is_tumour:
                 counted = members[cells.classes[members] != EXCLUDED]
-                spots = np.column_stack([cells.centres[counted] * self._mpp, cells.classes[counted] > 0])
+                spots = np.column_stack([cells.centres.take(counted, axis=0) * self._mpp, cells.classes[counted] > 0])
                 self._spots[zone].append(spots.astype(np.float32))
 
     @property
@@ -95,7 +96,10 @@ class Tally:
 
     def rows(self) -> list[Row]:
         """A row for each zone, then the slide's."""
-        *rows, pooled = map(self._row, range(len(self._zones)))
+        # The slide's hot spot takes as long as all the others together, so it gets a thread.
+        with ThreadPoolExecutor(1) as pool:
+            last = pool.submit(self._row, len(self._zones) - 1)
+            rows, pooled = [self._row(index) for index in range(len(self._zones) - 1)], last.result()
         calls = {row["status"] for row in rows if row["status"] and "few_cells" not in row["flags"]}
         if len(calls) > 1 and pooled["status"]:
             pooled["flags"].append("regions_disagree")

@@ -27,21 +27,24 @@ def find_hot_spot(points_um: Array, positive: Array) -> HotSpot | None:
     """
     if len(points_um) < HOT_SPOT_CELLS:
         return None
+    # Reductions are many times faster along columns that are contiguous.
+    points_um = np.asfortranarray(points_um)
     corner = points_um.min(axis=0)
     bin_um = max(_BIN_UM, float(np.sqrt(np.ptp(points_um, axis=0).prod() / 4e6)))
     columns, rows = ((points_um - corner) / bin_um).astype(np.int32).T
     height, width = rows.max() + 1, columns.max() + 1
     bins = rows * width + columns
-    totals, positives = (
-        cv2.integral(np.bincount(chosen, minlength=height * width).reshape(height, width).astype(np.float64))
-        for chosen in (bins, bins[positive])
-    )
-    row, column = np.divmod(np.unique(bins), width)
+    counts = [np.bincount(chosen, minlength=height * width) for chosen in (bins, bins[positive])]
+    totals, positives = (cv2.integral(own.reshape(height, width).astype(np.float64)).ravel() for own in counts)
+    row, column = (part.astype(np.int32) for part in np.divmod(np.flatnonzero(counts[0]), width))
 
     def window(table: Array, reach: Array) -> Array:
         top, bottom = np.maximum(row - reach, 0), np.minimum(row + reach + 1, height)
         left, right = np.maximum(column - reach, 0), np.minimum(column + reach + 1, width)
-        return np.asarray(table[bottom, right] - table[top, right] - table[bottom, left] + table[top, left])
+        top, bottom = top * (width + 1), bottom * (width + 1)
+        return np.asarray(
+            table.take(bottom + right) - table.take(top + right) - table.take(bottom + left) + table.take(top + left)
+        )
 
     low, reach = np.zeros_like(row), np.full_like(row, int(_WIDEST_UM / 2 / bin_um))
     while (low < reach).any():
@@ -51,8 +54,8 @@ def find_hot_spot(points_um: Array, positive: Array) -> HotSpot | None:
     cells = window(totals, reach)
     share = np.where(cells >= HOT_SPOT_CELLS, window(positives, reach) / cells, -1)
 
-    by_row = np.argsort(rows, kind="stable")
-    row_starts = np.searchsorted(rows[by_row], np.arange(height + 1))
+    by_row = np.argsort(rows.astype(np.min_scalar_type(height)), kind="stable")
+    row_starts = np.append(0, np.bincount(rows).cumsum())
     spots = []
     for place in np.argsort(-share, kind="stable")[:_CANDIDATES]:
         if share[place] >= 0:

@@ -10,6 +10,7 @@ import os
 import shutil
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, NamedTuple, Self, TypeAlias
@@ -189,16 +190,18 @@ class ResultFolder:
 
     def commit(self, key: str, record: Record) -> None:
         folder = self.path / key
-        files = _present(self._draft, _SLIDE_FILES)
-        for name in files:
-            flush_to_disk(self._draft / name)
+        with ThreadPoolExecutor(1) as pool:
+            checked = pool.submit(self.check_slide_is_ours, key)
+            files = _present(self._draft, _SLIDE_FILES)
+            for name in files:
+                flush_to_disk(self._draft / name)
         finished = {"finished": True} | record | {"files": files}
         if not folder.exists():
             write_json(self._draft / SLIDE, finished)
             self._draft.rename(folder)
             return
         # Files go one by one, since the folder may also hold the user's. Old and new are never there together.
-        old = self.check_slide_is_ours(key)
+        old = checked.result()
         owner = {name: record[name] for name in ("key", "source", "content_mark")}
         write_json(folder / SLIDE, {"finished": False, "files": files, "replacing": old} | owner)
         for name in old:

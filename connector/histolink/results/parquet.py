@@ -89,8 +89,9 @@ class CellTable:
         self._waiting, self._waiting_rows = [], 0
         if self._writer is None:
             text = [column.name for column in table.schema if column.type == pa.string()]
+            # LZ4 is nearly twice as fast as Zstandard on outlines, and within a tenth of its size.
             self._writer = parquet.ParquetWriter(
-                self._path, table.schema, compression="zstd", use_dictionary=text, write_statistics=["id", "x", "y"]
+                self._path, table.schema, compression="lz4", use_dictionary=text, write_statistics=["id", "x", "y"]
             )
         self._writer.write_table(table)
 
@@ -170,7 +171,7 @@ def read_stream(counted: Path, excluded: Path | None) -> Generator[pa.Table, Non
         others = parquet.ParquetFile(excluded).read() if excluded else None
         start = 0
         for group in range(file.num_row_groups):
-            table = file.read_row_group(group, names)
+            table = file.read_row_group(group, names, use_threads=False)
             stop = start + len(table)
             if others is not None:
                 after = others[AFTER].to_numpy()

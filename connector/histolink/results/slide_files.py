@@ -89,7 +89,7 @@ class SlideDraft:
     def __init__(self, folder: Path, source: Source, key: str, patient: str, analysis: Analysis, tiles: Tiles) -> None:
         self._folder = folder
         self._figures = _write_cells(analysis, tiles, folder)
-        rows = [row | {"slide": key, "patient": row["patient"] or patient} for row in analysis.rows()]
+        rows: list[Record] = [row | {"slide": key, "patient": row["patient"] or patient} for row in analysis.rows()]
         # A rescore replaces each row's first flags, which follow from the counts, and keeps the rest.
         counted_flags = [len(row["flags"]) for row in rows]
         for row in rows:
