@@ -89,7 +89,7 @@ class CellTable:
         self._waiting, self._waiting_rows = [], 0
         if self._writer is None:
             text = [column.name for column in table.schema if column.type == pa.string()]
-            # LZ4 is nearly twice as fast as Zstandard on outlines, and within a tenth of its size.
+            # LZ4 is nearly twice as fast as Zstandard on outlines, for files about 15% larger.
             self._writer = parquet.ParquetWriter(
                 self._path, table.schema, compression="lz4", use_dictionary=text, write_statistics=["id", "x", "y"]
             )
