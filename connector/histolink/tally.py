@@ -1,6 +1,8 @@
 """Adds up a slide's nuclei as they stream past, and turns the sums into rows of scores."""
 
 from collections import defaultdict
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict
 from typing import Any, TypeAlias
 
@@ -12,7 +14,7 @@ from histolink.markers.hotspot import find_hot_spot
 from histolink.markers.names import OUTLINES_ONLY
 from histolink.markers.nuclear import RED, REDDISH, STAIN
 from histolink.profile import Profile
-from histolink.regions import Zoning
+from histolink.regions import Zone
 from histolink.score import Score, score_counts
 
 Row: TypeAlias = dict[str, Any]
@@ -29,16 +31,18 @@ _FLAG_SHARES = {
 class Tally:
     """One row of sums for each zone, and a last one for the slide."""
 
-    def __init__(self, zoning: Zoning, marker: str, profile: Profile, mpp: tuple[float, float]) -> None:
-        self._zones = [*zoning.zones, zoning.pooled]
+    def __init__(
+        self, zones: Sequence[Zone], pooled: Zone, marker: str, profile: Profile, mpp: tuple[float, float]
+    ) -> None:
+        self._zones = [*zones, pooled]
         self._marker, self._profile, self._mpp = marker, profile, np.array(mpp)
-        self._is_pooled = np.array([zone.is_pooled for zone in zoning.zones], bool)
+        self._is_pooled = np.array([zone.is_pooled for zone in zones], bool)
         self._sums = np.zeros((len(self._zones), _RED + 1), np.int64)
         self._spots: dict[int, list[Array]] = defaultdict(list)
 
     def add(self, cells: Cells, nuclei: Array, zones: Array) -> None:
         """Count `cells[nuclei[i]]` in `zones[i]`, and once in the slide's row however many zones it is in."""
-        traits = np.zeros((len(cells), _RED + 1), bool)
+        traits = np.zeros((len(cells), _RED + 1), bool, order="F")
         traits[np.arange(len(cells)), cells.classes] = True
         traits[:, _BLURRED] = cells.measurements["sharpness"] < _BLURRED_BELOW
         if self._marker != OUTLINES_ONLY:
@@ -46,13 +50,13 @@ class Tally:
             colour = cells.measurements["colour"]
             traits[:, _BROWN] = (colour == STAIN) & (cells.classes > 0)
             traits[:, _RED] = ((colour == RED) | (colour == REDDISH)) & (cells.classes > 0)
-        groups = {int(zone): nuclei[zones == zone] for zone in np.unique(zones)}
-        groups[len(self._zones) - 1] = np.unique(nuclei[self._is_pooled[zones]])
+        groups = {int(zone): nuclei[zones == zone] for zone in np.flatnonzero(np.bincount(zones))}
+        groups[len(self._zones) - 1] = np.flatnonzero(np.bincount(nuclei[self._is_pooled[zones]]))
         for zone, members in groups.items():
-            self._sums[zone] += traits[members].sum(axis=0)
+            self._sums[zone] += [np.count_nonzero(trait[members]) for trait in traits.T]
             if self._marker == "ki67" and self._zones[zone].is_tumour:
                 counted = members[cells.classes[members] != EXCLUDED]
-                spots = np.column_stack([cells.centres[counted] * self._mpp, cells.classes[counted] > 0])
+                spots = np.column_stack([cells.centres.take(counted, axis=0) * self._mpp, cells.classes[counted] > 0])
                 self._spots[zone].append(spots.astype(np.float32))
 
     @property
@@ -92,7 +96,10 @@ class Tally:
 
     def rows(self) -> list[Row]:
         """A row for each zone, then the slide's."""
-        *rows, pooled = map(self._row, range(len(self._zones)))
+        # The slide's hot spot takes as long as all the others together, so it gets a thread.
+        with ThreadPoolExecutor(1) as pool:
+            last = pool.submit(self._row, len(self._zones) - 1)
+            rows, pooled = [self._row(index) for index in range(len(self._zones) - 1)], last.result()
         calls = {row["status"] for row in rows if row["status"] and "few_cells" not in row["flags"]}
         if len(calls) > 1 and pooled["status"]:
             pooled["flags"].append("regions_disagree")
