@@ -7,10 +7,9 @@ from histolink.errors import HistolinkError, InputError, SlideError
 
 if TYPE_CHECKING:
     from histolink.agreement.study import Agreement, agree
-    from histolink.learn.calibration import calibrate
-    from histolink.rescoring import rescore
     from histolink.batch import prelabel
     from histolink.demonstration import demo
+    from histolink.learn.calibration import calibrate
     from histolink.platforms.cytomine.check import cytomine_check
     from histolink.platforms.cytomine.pull import cytomine_pull
     from histolink.platforms.cytomine.sync import cytomine_sync
@@ -18,6 +17,7 @@ if TYPE_CHECKING:
     from histolink.platforms.qupath.pull import qupath_pull
     from histolink.platforms.qupath.sync import qupath_sync
     from histolink.profile import Profile
+    from histolink.rescoring import rescore
     from histolink.runs import Run
     from histolink.score import Score, score_counts
 
@@ -32,7 +32,6 @@ __all__ = [
     "SlideError",
     "agree",
     "calibrate",
-    "rescore",
     "cytomine_check",
     "cytomine_pull",
     "cytomine_sync",
@@ -41,6 +40,7 @@ __all__ = [
     "qupath_create",
     "qupath_pull",
     "qupath_sync",
+    "rescore",
     "score_counts",
 ]
 

@@ -122,6 +122,14 @@ def read_readings(path: Path, column: str | None, notes: list[str]) -> Iterator[
                 continue
             if not any(names[:3]):
                 raise InputError(f"{path}, row {number}: it has a score but names no slide or case")
-            yield Reading(number, names, first_spelling(own_reader) if own_reader else reader, marker or stain, measure, value, cells.get("repeat", ""))
+            yield Reading(
+                number,
+                names,
+                first_spelling(own_reader) if own_reader else reader,
+                marker or stain,
+                measure,
+                value,
+                cells.get("repeat", ""),
+            )
     if skipped:
         notes.append(f"Rows that hold no known score were not read: {', '.join(sorted(skipped))}.")
