@@ -104,13 +104,34 @@ def test_percentages_as_written_and_in_a_workbook(agree, tmp_path):
     ):
         book.active.append(row)
     book.active["B4"].number_format = "0%"
+    book.create_sheet("PR").append(["Case", "Ann"])
     book.save(tmp_path / "scores.xlsx")
-    assert "10-20% as 15" in " ".join(agree(tmp_path / "scores.xlsx")["notes"])
+    notes = " ".join(agree(tmp_path / "scores.xlsx")["notes"])
+    assert ("10-20% as 15" in notes, "and not: PR" in notes) == (True, True)
     assert sorted(row["readings"] for row in cases(tmp_path)) == [
         "Ann: 0; Ben: 95",
         "Ann: 15; Ben: 12.5",
         "Ann: 70; Ben: 0.5",
     ]
+
+
+@pytest.mark.parametrize(
+    ("table", "expected"),
+    [
+        ("Case,ER % weak,ER % 2+,ER % negative,ER % positive,ER control\n1,20,30,10,90,pos\n", ["er 001_ER.png 90"]),
+        ("Slide,Tumour %,% necrosis,Allred\n001_ER,40,5,8\n", ["er 001_ER.png 8"]),
+        ("Case,ER Allred (0-8) Max,ER status (pos/neg)\n1,8,neg\n", ["er 001_ER.png 8", "er 001_ER.png negative"]),
+        ("No,Patient,ER Allred\n1,003,8\n", ["er 003_ER.png 8"]),
+        ("No.,Lab number,ER Allred\n1,003,8\n", ["er 003_ER.png 8"]),
+        ("Case,ER status\n1,+\n2,-\n", ["er 001_ER.png positive", "er 002_ER.png negative"]),
+        ("Case,Ki-67 index Dr Low,Ki-67 index Ben,Ki-67 final\n1,10,20,90\nMax,10,20,90\n", ["ki67 001_Ki67.png 15"]),
+        (",ER %,,Ki-67,\nCase,Ann,Ben,Ann,Ben\n1,80,90,10,20\n", ["er 001_ER.png 85", "ki67 001_Ki67.png 15"]),
+        ("Case,Read by,ER Allred\n1,Ann,6\n1,Ben,8\n1,Consensus,8\n", ["er 001_ER.png 7"]),
+    ],
+)
+def test_only_readers_scores_enter_the_consensus(table, expected, results, agree, tmp_path):
+    agree(table, results[0])
+    assert sorted(f"{row['marker']} {row['case']} {row['consensus']}" for row in cases(tmp_path)) == expected
 
 
 def test_her2(agree):
@@ -144,6 +165,7 @@ def test_an_impossible_score_is_refused_with_its_row(heading, value, agree, tmp_
         ("slide,percent\n001_ER,0.7\n002_ER,0.15\n", "all 1 or less"),
         ("slide,allred\nother,7\n", "none of the slides"),
         ("slide,allred\n,7\n", "row 2"),
+        ("slide,reader,allred\n001_ER,Ann,7\n002_ER,,7\n", "names no reader"),
         ("slide,allred,allred\n001_ER,7,8\n", "two columns"),
         ("slide,proportion,intensity,allred\n001_ER,5,3,7\n", "do not add up"),
         ("slide,allred\n001_ER,\n", "no scores"),

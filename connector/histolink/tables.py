@@ -5,7 +5,7 @@ import io
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from histolink.errors import InputError
 
@@ -20,18 +20,18 @@ def _shown(cell: Any) -> str:
     return "" if cell.value is None else str(cell.value)
 
 
-def _grids(path: Path) -> Iterator[list[list[str]]]:
-    """Each way to read the file as rows of cells."""
+def _grids(path: Path) -> Iterator[tuple[str, list[list[str]]]]:
+    """Each way to read the file as rows of cells, with the name of the sheet."""
     if path.suffix.lower() in (".xlsx", ".xlsm"):
         import openpyxl
 
         book = openpyxl.load_workbook(io.BytesIO(path.read_bytes()), read_only=True, data_only=True)
         for sheet in book:
-            yield [[_shown(cell) for cell in row] for row in sheet.iter_rows()]
+            yield sheet.title, [[_shown(cell) for cell in row] for row in sheet.iter_rows()]
         return
     text = path.read_text(encoding="utf-8-sig")
     for separator in _SEPARATORS:
-        yield list(csv.reader(io.StringIO(text), delimiter=separator, skipinitialspace=separator != "\t"))
+        yield "", list(csv.reader(io.StringIO(text), delimiter=separator, skipinitialspace=separator != "\t"))
 
 
 def _column_of(heading: str, columns: Mapping[str, Sequence[str]]) -> str | None:
@@ -39,16 +39,24 @@ def _column_of(heading: str, columns: Mapping[str, Sequence[str]]) -> str | None
     return next((name for name, aliases in columns.items() if plain == name or plain in aliases), None)
 
 
-def read_rows(
-    path: Path, merit: Callable[[list[str]], float], wanted: str
-) -> tuple[list[str], list[tuple[int, list[str]]]]:
+class Sheet(NamedTuple):
+    header: list[str]
+    rows: list[tuple[int, list[str]]]
+    above: list[str]
+    """The row before the header."""
+    name: str
+    others: list[str]
+    """A workbook's other sheets that have such a header."""
+
+
+def read_rows(path: Path, merit: Callable[[list[str]], float], wanted: str) -> Sheet:
     """The header, which is the first row of the highest `merit` above 0, and the rows below it with their numbers."""
     try:
         if path.stat().st_size > _LARGEST_FILE:
             raise ValueError(f"it is larger than {_LARGEST_FILE >> 20} MB")
         headers = [
-            (own, number, grid)
-            for grid in _grids(path)
+            (own, number, name, grid)
+            for name, grid in _grids(path)
             for number, row in enumerate(grid[:50], 1)
             if (own := merit(row))
         ]
@@ -58,7 +66,7 @@ def read_rows(
         raise InputError(f"{path} cannot be read: {error}") from error
     if not headers:
         raise InputError(f"{path} has no column named {wanted} in its first 50 rows")
-    _, start, grid = max(headers, key=lambda found: found[0])
+    _, start, name, grid = max(headers, key=lambda found: found[0])
     header, rows = grid[start - 1], []
     for number, row in enumerate(grid[start:], start + 1):
         cells = [cell.strip() for cell in row]
@@ -68,7 +76,7 @@ def read_rows(
             )
         if any(cells) and row != header:
             rows.append((number, (cells + [""] * len(header))[: len(header)]))
-    return header, rows
+    return Sheet(header, rows, grid[start - 2] * (start > 1), name, sorted({found[2] for found in headers} - {name}))
 
 
 def read_table(path: Path, columns: Mapping[str, Sequence[str]]) -> list[tuple[int, dict[str, str]]]:
@@ -82,7 +90,7 @@ def read_table(path: Path, columns: Mapping[str, Sequence[str]]) -> list[tuple[i
         names = [name for heading in row if (name := _column_of(heading, columns))]
         return len(names) * (key in names)
 
-    header, rows = read_rows(path, merit, repr(key))
+    header, rows, *_ = read_rows(path, merit, repr(key))
     names = [_column_of(heading, columns) for heading in header]
     if repeated := [name for name in columns if names.count(name) > 1]:
         raise InputError(f"{path}: more than one column means {repeated[0]!r}")

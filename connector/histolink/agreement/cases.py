@@ -62,7 +62,7 @@ def _unnamed_measure(texts: set[str], scale: str | None) -> tuple[Measure, dict[
     numbers = {text: number for text in texts if (number := measures.number_in(text)) is not None}
     codes = sorted(set(numbers.values()))
     if scale is None:
-        is_few = len(codes) <= 10 and all(code.is_integer() for code in codes)
+        is_few = all(code.is_integer() and code - codes[0] < 10 for code in codes)
         scale = NOMINAL if not numbers or (is_few and len(codes) < 3) else ORDINAL if is_few else CONTINUOUS
     elif scale == NOMINAL and len(numbers) < len(texts):
         numbers = {}
@@ -137,7 +137,10 @@ class Table:
             matched = {case.scored.record["key"] for case in self._cases.values() if case.scored}
             keys = [record["key"] for record in software.records]
             if not matched:
-                raise InputError(f"{self._path} names none of the slides, such as {keys[0]}; it names {unmatched[0]}")
+                raise InputError(
+                    f"{self._path} names none of the slides, such as {keys[0]}; it names {unmatched[0]}. "
+                    "To match cases to slides with a marker in their names, give --marker"
+                )
             _listing(self.notes, "In the table but not in the results", unmatched)
             _listing(self.notes, "In the results but with no score in the table", set(keys) - matched)
             _listing(self.notes, "Results from an earlier run, flagged stale", matched & set(software.stale))
@@ -159,6 +162,8 @@ class Table:
             return f"{marker}_status"
         if measure or self._options.score:
             return measure or str(self._options.score)
+        if self._options.scale and not self._software and None not in map(measures.number_in, texts):
+            return UNNAMED
         if found := measures.recognise(texts, marker):
             self.notes.append(f"By their values, the {marker} scores were read as {found}; --score overrides that.")
             return found

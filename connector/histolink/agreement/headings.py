@@ -9,7 +9,8 @@ from histolink.markers.names import NUCLEAR, SPELLINGS
 # Of several columns in one role, the one with the earliest name here is used.
 _ROLES = {
     "slide": ("slide", "slides", "wsi", "file", "filename", "image", "scan"),
-    "case": ("case", "sample", "specimen", "accession", "subject", "item", "target", "core", "id", "name", "no"),
+    "case": ("case", "sample", "specimen", "accession", "subject", "item", "target", "core", "biopsy"),
+    "serial": ("id", "name", "no"),
     "patient": ("patient",),
     "region": ("region", "roi", "annotation"),
     "reader": ("reader", "pathologist", "rater", "observer", "scorer", "reviewer", "user", "annotator", "judge"),
@@ -18,12 +19,20 @@ _ROLES = {
     "value": ("value", "rating", "reading", "result", "class", "label", "grade"),
     "key": ("score", "measure", "property"),
 }
-_REMARKS = re.compile(
-    r"\b(comments?|notes?|remarks?|date|time|age|sex|batch|block|site|lab|hospital|size|diagnosis|mean|median|average"
-    r"|consensus|row|index|unnamed|low|high|x|y)\b"
+_SYNONYMS = {
+    **dict.fromkeys(("read by", "scored by", "reported by", "initials"), "reader"),
+    **dict.fromkeys(("lab number", "lab no", "lab id", "histology number", "histology no"), "case"),
+}
+_NEVER_SCORES = re.compile(
+    r"\b(comments?|notes?|remarks?|date|time|age|sex|size|diagnosis|nodes?|stage|consensus|final|majority|diff"
+    r"|difference|agree|agreement|weak|moderate|strong|negative|neg|stroma|necrosis|cellularity|controls?|dcis|area)\b"
 )
+_SUMMARY = re.compile(r"total|sum|mean|average|median|sd|minimum|maximum|count|kappa|icc|consensus|final")
+_REMARK = re.compile(rf"{_SUMMARY.pattern}|batch|block|site|lab|hospital|row|index|normal|unnamed \d+")
+_LEGEND = re.compile(r"[(\[][^)\]]*(\d ?[-–=]|/)[^)\]]*[)\]]")
+"""As in `Allred (0-8)` and `Status (pos/neg)`."""
 _FILLERS = re.compile(
-    r"\b(scores?|total|index|positive|positivity|pos|cells|nuclei|tumou?r|of|by|ihc|histolink|\d+ \d+)\b"
+    r"\b(scores?|total|index|positive|positivity|pos|average|mean|labell?ing|proliferation|cells|nuclei|tumou?r|of|by|ihc|histolink|\d+ \d+)\b"
 )
 _MEASURES = {
     "allred_proportion": r"(allred )?(proportion|ps)( allred)?",
@@ -51,15 +60,49 @@ def words_of(heading: str) -> str:
 
 def roles_in(header: list[str]) -> tuple[dict[str, int], set[int]]:
     """The column of each role, and all the columns that name one."""
-    names = [re.sub(r"(?<=.{3}) ?(id|name|number|no|nr)$", "", words_of(heading)) for heading in header]
+    names = [
+        _SYNONYMS.get(words, re.sub(r"(?<=.{3}) ?(id|name|number|no|nr)$", "", words))
+        for words in map(words_of, header)
+    ]
     found = {role: [names.index(name) for name in own if name in names] for role, own in _ROLES.items()}
     # Several columns all called "Reader" or "Score" hold values.
     found = {role: [at for at in own if names.count(names[at]) == 1] for role, own in found.items()}
-    return {role: own[0] for role, own in found.items() if own}, {at for own in found.values() for at in own}
+    roles = {role: own[0] for role, own in found.items() if own}
+    # It may only count the rows, so it names the cases only where nothing else does.
+    if (serial := roles.pop("serial", None)) is not None and not roles.keys() & {"slide", "case", "patient"}:
+        roles["case"] = serial
+    return roles, {at for own in found.values() for at in own}
+
+
+def is_summary(case: str, reader: str) -> bool:
+    """Min and Max are people's names too."""
+    case = case.casefold().rstrip(":")
+    return case in ("min", "max") or any(map(_SUMMARY.fullmatch, (case, reader.casefold())))
 
 
 def is_remark(heading: str) -> bool:
-    return not heading.strip() or (len(heading.strip()) > 1 and bool(_REMARKS.search(words_of(heading))))
+    """Whether it is no reader's score, as `ER % weak` and `Tumour %` are not."""
+    heading = _LEGEND.sub(" ", heading)
+    words, (marker, measure, rest) = words_of(heading), parse_heading(heading)
+    is_content = not marker and "pos" not in words and re.search("tumou?r|cells", words)
+    if measure == "percent_positive" and (is_content or rest == "0"):
+        return True
+    is_derived = any(map(_REMARK.fullmatch, (words, rest.casefold())))
+    is_mean = re.search(r"\b(mean|average)\b", words) and not rest and measure != "allred_intensity"
+    return bool(not words or is_derived or is_mean or _NEVER_SCORES.search(words) or re.search(r"\d ?\+", heading))
+
+
+def with_upper_headings(header: list[str], above: list[str]) -> list[str]:
+    """A merged cell such as `ER` above a header belongs to each heading under it. A title in the corner does not."""
+    joined, upper, taken = [], "", roles_in(header)[1]
+    for at, heading in enumerate(header):
+        upper = "" if at in taken else "".join(above[at : at + 1]).strip() or upper
+        parsed = [parse_heading(text) for text in (upper, heading)]
+        is_short = len(upper.split()) <= 3
+        joined.append(
+            f"{upper} {heading}" if upper and is_short and any(own.marker or own.measure for own in parsed) else heading
+        )
+    return joined
 
 
 def _take(patterns: dict[str, str], words: str) -> tuple[str, str]:
@@ -70,7 +113,7 @@ def _take(patterns: dict[str, str], words: str) -> tuple[str, str]:
 
 
 def parse_heading(heading: str) -> Heading:
-    marker, words = _take(_MARKERS, words_of(heading))
+    marker, words = _take(_MARKERS, words_of(_LEGEND.sub(" ", heading)))
     measure, words = _take(_MEASURES, words)
     if measure == "allred_proportion" and "percent" in words:
         measure, words = _take({"percent_positive": "percent"}, words)

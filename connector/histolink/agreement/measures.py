@@ -132,5 +132,5 @@ def recognise(texts: set[str], marker: str) -> str | None:
         return "ki67_status" if texts <= {"low", "intermediate", "high"} else "percent_positive"
     for measure, sign in (("percent_positive", "%"), ("allred", r"\d ?\+ ?\d|/ ?8"), ("her2_score", r"^[123] ?\+$")):
         if any(re.search(sign, text) for text in texts):
-            return measure
+            return "allred_intensity" if marker in ("er", "pr") and measure == "her2_score" else measure
     return "allred" if marker and all(re.fullmatch(r"\d(\.0)?|negative", text) for text in texts) else None

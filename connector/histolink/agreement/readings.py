@@ -6,13 +6,12 @@ from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
-from histolink.agreement.headings import is_remark, parse_heading, roles_in, words_of
+from histolink.agreement.headings import is_remark, is_summary, parse_heading, roles_in, with_upper_headings, words_of
 from histolink.agreement.measures import tidy
 from histolink.errors import InputError
 from histolink.tables import read_rows
 
 ONLY_READER = "pathologist"
-_SUMMARIES = ("total", "sum", "mean", "average", "median", "sd")
 _IDS = ("slide", "case", "patient", "region")
 
 
@@ -66,16 +65,20 @@ def _score_columns(path: Path, header: list[str], column: str | None, notes: lis
         if len(columns) > 1 and not (columns[0].measure or columns[0].marker):
             raise InputError(f"{path}: say with --column which is the score: {', '.join(header[at] for at in free)}")
     elif named:
-        columns = named
+        # Beside a plain "ER %", the other word in "ER % hot spot" is not a reader's name.
+        plain = {own[1:3] for own in named if not own.reader}
+        columns = [own for own in named if not own.reader or own[1:3] not in plain]
     else:
         columns = (
-            [_Column(at, "", "", header[at].strip()) for at in free] if value is None else [_Column(value, "", "", "")]
+            [_Column(at, "", "", header[at].strip()) for at in free]
+            if value is None or free[1:]
+            else [_Column(value, "", "", "")]
         )
     if not columns:
         raise InputError(f"{path} has no column of scores; it has: {', '.join(header)}")
     if len({own[1:] for own in columns}) < len(columns):
-        raise InputError(f"{path}: two columns hold the same score of the same reader; give each reader a name")
-    used = {own.at for own in columns} | set(roles.values())
+        raise InputError(f"{path}: two columns hold the same score; put the marker or the reader in each heading")
+    used = {own.at for own in columns} | {at for at in roles.values() if at != value}
     if unused := [heading for at, heading in enumerate(header) if at not in used and heading.strip()]:
         notes.append(f"Columns that were not read: {', '.join(unused)}.")
     return columns
@@ -90,10 +93,16 @@ def _keyed(key: str, text: str) -> tuple[str, str, str] | None:
 
 
 def read_readings(path: Path, column: str | None, notes: list[str]) -> Iterator[Reading]:
-    header, rows = read_rows(path, _merit, "slide, case or patient, with another beside it,")
+    sheet = read_rows(path, _merit, "slide, case or patient, with another beside it,")
+    header, rows = with_upper_headings(sheet.header, sheet.above), sheet.rows
+    if sheet.others:
+        notes.append(f"Only the sheet {sheet.name} was read, and not: {', '.join(sheet.others)}.")
     roles, columns = roles_in(header)[0], _score_columns(path, header, column, notes)
     is_keyed = "key" in roles and [own.at for own in columns] == [roles.get("value")]
     tidied: dict[str, str | None] = {}
+    # Among plus signs a dash is a reading, and elsewhere the lack of one.
+    has_signs = any(row[own.at].lstrip("'") == "+" for _, row in rows for own in columns)
+    signed = {own.at for own in columns if has_signs and not any(re.search(r"\d", row[own.at]) for _, row in rows)}
     skipped, spellings = set(), dict[str, str]()
 
     @cache
@@ -103,14 +112,14 @@ def read_readings(path: Path, column: str | None, notes: list[str]) -> Iterator[
     for number, row in rows:
         cells = {role: row[at] for role, at in roles.items()}
         names = Names(*(cells.get(role, "").removeprefix("'") for role in _IDS))
-        if any(name.casefold().rstrip(":") in _SUMMARIES for name in names[:3]):
+        if any(is_summary(name, cells.get("reader", "")) for name in names[:3]):
             notes.append(f"Row {number} is a summary, and was not read.")
             continue
         reader = first_spelling(cells.get("reader", ""))
         stain = cells.get("marker", "")
         stain = stain and (parse_heading(stain).marker or stain.casefold())
         for at, marker, measure, own_reader in columns:
-            text = row[at]
+            text = "negative" if at in signed and row[at].lstrip("'") in ("-", "–", "—") else row[at]
             if is_keyed:
                 if not (found := _keyed(cells["key"], text)):
                     skipped.add(cells["key"])
@@ -122,6 +131,8 @@ def read_readings(path: Path, column: str | None, notes: list[str]) -> Iterator[
                 continue
             if not any(names[:3]):
                 raise InputError(f"{path}, row {number}: it has a score but names no slide or case")
+            if cells.get("reader") == "" and not is_keyed:
+                raise InputError(f"{path}, row {number}: it has a score but names no reader")
             yield Reading(
                 number,
                 names,

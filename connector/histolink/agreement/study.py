@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from histolink.agreement.cases import NoScoresError, Table, TableOptions
 from histolink.agreement.cell_statistics import cell_statistics
 from histolink.agreement.cells import cell_counts
@@ -100,12 +102,14 @@ def agree(
                 notes.append(f"Nuclei were not compared: {error}.")
             else:
                 cells, notes = cell_statistics(counts), notes + counts.notes
-    comparisons = [Comparison(panel) for panel in panels if panel.software is not None or panel.readers[1:]]
-    notes += [
-        f"{title_of(panel)} has only one reader."
-        for panel in panels
-        if panel.software is None and not panel.readers[1:]
-    ]
+    comparisons = []
+    for panel in panels:
+        if panel.software is not None or (np.isfinite(panel.readings).sum(axis=1) > 1).any():
+            comparisons.append(Comparison(panel))
+        else:
+            notes.append(
+                f"{title_of(panel)} has no case with two readings; its readers are: {', '.join(panel.readers)}."
+            )
     if not (comparisons or cells):
         raise InputError(" ".join([f"{source} leaves nothing to compare.", *notes]))
     for note in notes:
@@ -119,7 +123,8 @@ def agree(
         (folder / "cases.csv").write_bytes(cases_csv(comparisons))
         (folder / REPORT).write_bytes(render(source.name, comparisons, scores, cells, notes))
     for comparison, own in zip(comparisons, scores, strict=True):
-        _log.info("%s: %s", title_of(comparison.panel), headline(own["software"] or own["readers"]))
+        readers, found = ", ".join(comparison.panel.readers), own["software"] or own["readers"]
+        _log.info("%s: %s\n  Readers: %s", title_of(comparison.panel), headline(found), readers)
     if cells:
         _log.info("Nuclei: %s", headline(cells))
     return Agreement(Path(output), statistics)
