@@ -165,7 +165,9 @@ class Table:
         if self._options.scale and not self._software and None not in map(measures.number_in, texts):
             return UNNAMED
         if found := measures.recognise(texts, marker):
-            self.notes.append(f"By their values, the {marker} scores were read as {found}; --score overrides that.")
+            self.notes.append(
+                f"By their values, the {marker or 'unnamed'} scores were read as {found}; --score overrides that."
+            )
             return found
         if self._software:
             raise InputError(f"{self._path} does not say what its {marker} scores are: give --score")
@@ -225,13 +227,11 @@ class Table:
                     raise ValueError("the Allred parts do not add up to the total")
             except ValueError as error:
                 raise InputError(f"{self._path}, {self._cases[key[0]].name}, read by {key[1]}: {error}") from None
-        if (
-            all(value == 0 for value in proportions.values())
-            and proportions.keys() == intensities.keys() != totals.keys()
-        ):
-            # Only totals of 0 implied these.
-            proportions.clear()
-            intensities.clear()
+        # A total of 0 implies its parts, but a reader who gives no others would add only easy cases.
+        with_parts = {reader for part in (proportions, intensities) for (_, reader), value in part.items() if value}
+        for key in [key for key in totals if key[1] not in with_parts]:
+            proportions.pop(key, None)
+            intensities.pop(key, None)
 
     def _panel(self, marker: str, name: str) -> Panel:
         values, measure = self._values[marker, name], MEASURES.get(name) or self._unnamed[marker]

@@ -32,7 +32,8 @@ _REMARK = re.compile(rf"{_SUMMARY.pattern}|batch|block|site|lab|hospital|row|ind
 _LEGEND = re.compile(r"[(\[][^)\]]*(\d ?[-–=]|/)[^)\]]*[)\]]")
 """As in `Allred (0-8)` and `Status (pos/neg)`."""
 _FILLERS = re.compile(
-    r"\b(scores?|total|index|positive|positivity|pos|average|mean|labell?ing|proliferation|cells|nuclei|tumou?r|of|by|ihc|histolink|\d+ \d+)\b"
+    r"\b(scores?|total|index|positive|positivity|pos|average|mean|labell?ing|proliferation|staining|stained|mib ?1"
+    r"|cells|nuclei|tumou?r|of|by|ihc|histolink|\d+ \d+)\b"
 )
 _MEASURES = {
     "allred_proportion": r"(allred )?(proportion|ps)( allred)?",
@@ -43,7 +44,8 @@ _MEASURES = {
     "percent_positive": r"percent(age)?|pct",
     "status": r"status",
 }
-_MARKERS = {marker: SPELLINGS[marker] for marker in NUCLEAR} | {"her2": r"her ?2(?: neu)?"}
+# ER and PR come last, since they are also initials.
+_MARKERS = {"her2": r"her ?2(?: neu)?"} | {marker: SPELLINGS[marker] for marker in reversed(NUCLEAR)}
 
 
 class Heading(NamedTuple):
