@@ -80,7 +80,7 @@ def summary(record: Record) -> str:
 
 def _finish(results: ResultFolder, description: Record, failures: list[Record]) -> None:
     """Summarise every finished slide in the folder, from this run or an earlier one."""
-    records: dict[str, Record] = {key: record for key, record in results.records().items() if record["finished"]}
+    records = results.finished_records()
     for key in description["stale"]:
         for row in records.get(key, {}).get("rows", []):
             row["flags"].append("stale")

@@ -75,7 +75,7 @@ class Notes:
 
 
 def finished_records(results: Path) -> dict[str, Record]:
-    records = {key: record for key, record in ResultFolder(results).records().items() if record["finished"]}
+    records = ResultFolder(results).finished_records()
     if not records:
         raise InputError(f"{results} is not a result folder, or holds no finished slide")
     return records

@@ -179,6 +179,7 @@ class Comparison:
         each = {name: self._closeness(ours[:, at], theirs[:, at]) for at, name in enumerate(self.panel.readers)}
         return {"overall": self._closeness(*pooled), "readers": each}
 
+    @cached_property
     def discord(self) -> tuple[Array, Array]:
         """The cases with a disagreement, worst first, and which cases differ in a clinical call."""
         readings, ours = self.panel.readings, self.panel.software

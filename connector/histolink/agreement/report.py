@@ -107,7 +107,7 @@ def cases_csv(comparisons: Sequence[Comparison]) -> bytes:
     """Every case, the most discordant first."""
     rows: list[dict[str, Any]] = []
     for comparison in comparisons:
-        worst, crosses = comparison.discord()
+        worst, crosses = comparison.discord
         rows += _cases(comparison, [*worst, *np.setdiff1d(np.arange(len(crosses)), worst)], crosses)
     return csv_bytes(("marker", "score", "case", "histolink", "consensus", "call_differs", "readings"), rows)
 
@@ -177,7 +177,7 @@ def render(
 ) -> bytes:
     sections = []
     for comparison, score in zip(comparisons, scores, strict=True):
-        worst, crosses = comparison.discord()
+        worst, crosses = comparison.discord
         sections.append(
             score
             | {

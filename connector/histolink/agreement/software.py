@@ -53,7 +53,7 @@ class Scored(NamedTuple):
 class Software:
     def __init__(self, folder: Path) -> None:
         self._folder = folder
-        self.records = [record for record in ResultFolder(folder).records().values() if record["finished"]]
+        self.records = list(ResultFolder(folder).finished_records().values())
         if not self.records or not (folder / RUN).is_file():
             raise InputError(f"{folder} is not a result folder, or holds no finished slide")
         self.stale: list[str] = json.loads((folder / RUN).read_bytes()).get("stale", [])

@@ -59,7 +59,7 @@ class EarlierResults:
     """What the result folder held before this sync."""
 
     def __init__(self, folder: Path) -> None:
-        records = [record for record in ResultFolder(folder).records().values() if record["finished"]]
+        records = ResultFolder(folder).finished_records().values()
         self._by_place = {record["source"]: record for record in records}
         self._by_mark = {record["content_mark"]: record for record in records}
 

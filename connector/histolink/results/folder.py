@@ -116,6 +116,9 @@ class ResultFolder:
                     records[record["key"]] = record
         return records
 
+    def finished_records(self) -> dict[str, Record]:
+        return {key: record for key, record in self.records().items() if record["finished"]}
+
     def assign_keys(self, sources: Sequence[Source]) -> dict[Source, str]:
         """A slide keeps the key that it has here, even after moving. A new one takes its name, if that is free."""
         records = self.records()
