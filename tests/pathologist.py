@@ -12,7 +12,7 @@ from histolink.platforms.qupath import bodies, java_objects
 from histolink.platforms.qupath.datafile import DataFile
 from histolink.platforms.qupath.java.compose import BOOLEAN, Composer, New
 from histolink.platforms.qupath.java.splice import splice
-from histolink.platforms.qupath.objects import ANNOTATION, DETECTION, OBJECT_ID
+from histolink.platforms.qupath.objects import ANNOTATION, DETECTION, OBJECT_ID, Changes, Detections
 from histolink.platforms.qupath.project import to_uri, write_project
 
 FIXTURES = Path(__file__).with_name("data") / "qupath"
@@ -132,6 +132,18 @@ class Pathologist:
         roi = java_objects.annotation("", "", "", 0, shape).items[-2]
         edits = np.array([[*span, *composer.write(roi)]])
         self.path.write_bytes(splice(file._stream, composer.finish(), edits).tobytes())
+
+    def mark_reviewed(self, name, description="Reviewed by Ann"):
+        """An empty description takes the mark off."""
+        (row, item), file = self.annotation(name), DataFile(self.path.read_bytes())
+        none = np.empty(0, int)
+        changes = Changes(
+            none,
+            Detections(none, none.astype(np.uint64), np.empty((0, 32, 2), np.float32), none, {}),
+            file.image_data().ledger or "",
+            {row: (item.measurements, item.metadata | {"ANNOTATION_DESCRIPTION": description})},
+        )
+        self.path.write_bytes(bytes(file.changed(changes, [0] * 4)))
 
     def delete_keeping_children(self, name):
         kept = [self.hierarchy.describe(row) for row in self.children(name)]

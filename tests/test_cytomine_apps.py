@@ -167,6 +167,19 @@ def test_a_job_stopped_at_its_time_limit_keeps_its_finished_regions(site, job, m
 
 
 @on_legacy
+def test_a_job_with_another_model_leaves_a_reviewed_region_alone(site, job):
+    job()
+    signed = state(site)
+    site.review(site.roi)
+    site.draw(site.image, SECOND)
+    site.draw(site.image, shapely.box(400, 300, 900, 700))
+    site.image["physicalSizeX"] = site.image["physicalSizeY"] = 0.23
+    assert job()[0] == 0
+    assert {key for key in state(site) if ROI.contains(shapely.from_wkt(key[0]).centroid)} == set(signed)
+    assert "reviewed_kept" in site.properties_of(site.roi)["histolink.flags"]
+
+
+@on_legacy
 def test_deleting_a_jobs_layer_is_not_a_verdict_on_its_nuclei(site, job):
     job()
     before = state(site)

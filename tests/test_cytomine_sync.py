@@ -168,6 +168,70 @@ def test_peoples_work_stays_and_counts_under_any_model(as_one_account, site, cyt
     assert site.writes == writes
 
 
+@every_generation
+def test_a_reviewed_region_keeps_its_nuclei_until_the_review_is_rejected(site, cytomine):
+    def in_roi():
+        return copy.deepcopy([item for item in nuclei(site) if ROI.contains(site.shape(item).centroid)])
+
+    name = f"region {site.roi['id']}"
+    site.draw(site.image, shapely.box(400, 300, 900, 700))
+    cytomine("sync")
+    del site.annotations[graded(site, "Negative")[0]["id"]]
+    review = site.review(site.roi)
+    expected, signed, before = cytomine("sync").row(name), in_roi(), state(site)
+    assert "reviewed_kept" not in expected["flags"]
+    result = cytomine("sync", *OTHER_MODEL)
+    assert (in_roi(), counts(result.row(name)), state(site) != before) == (signed, counts(expected), True)
+    assert "reviewed_kept" in site.properties_of(site.roi)["histolink.flags"]
+    assert int(result.row()["cells"]) == len(nuclei(site)) == pytest.approx(before.total(), abs=2)
+    writes = site.writes
+    cytomine("sync", *OTHER_MODEL, "--forget-deletions")
+    assert "take the reviewed mark off" in cytomine("sync", "--marker", "none", status=1).err
+    assert site.writes == writes
+    del site.reviews[review["id"]]
+    assert "reviewed_kept" not in cytomine("sync", *OTHER_MODEL).row(name)["flags"]
+    assert not {item["id"] for item in in_roi()} & {item["id"] for item in signed}
+
+
+def test_an_interrupted_first_upload_to_a_reviewed_region_is_finished(site, cytomine, expected, monkeypatch):
+    site.review(site.roi)
+    site.review(site.draw(site.image, SECOND))
+    annotate = site._annotate
+
+    def fill_up(*arguments):
+        if len(nuclei(site)) >= 30:
+            raise Refusal(400, "The layer is full")
+        return annotate(*arguments)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(site, "_annotate", fill_up)
+        cytomine("sync", status=1)
+    cytomine("sync")
+    assert (state(site), site.properties_of(site.roi)) == expected
+
+
+def test_a_review_made_during_the_analysis_holds(site, cytomine, monkeypatch):
+    cytomine("sync")
+    before, original = state(site), Analysis.nuclei
+    monkeypatch.setattr(Analysis, "nuclei", lambda *arguments: site.review(site.roi) and original(*arguments))
+    cytomine("sync", *OTHER_MODEL)
+    assert state(site) == before
+
+
+def test_pull_records_deletions_and_what_most_readers_call_an_artefact(site, cytomine):
+    cytomine("sync")
+    deleted, artefact, split = graded(site, "Negative")[:3]
+    del site.annotations[deleted["id"]]
+    artefact["given"].append((site.term("Artefact"), site.ann["id"]))
+    split["given"] += [(site.term("Artefact"), site.ann["id"]), (site.term("Weak"), site.ben["id"])]
+    folder = cytomine("pull").folder
+    [field] = read_dataset(folder)
+    found = np.loadtxt(folder / "deleted" / f"{field.name}.csv", delimiter=",", skiprows=1)
+    expected = sorted(site.shape(item).centroid.coords[0] for item in (deleted, artefact))
+    assert np.allclose(found[:, :2] + (620, 60), expected, atol=0.02)
+    assert field.instances().max() == len(nuclei(site)) - 1
+
+
 def test_a_correction_made_during_the_analysis_is_kept(site, cytomine, monkeypatch):
     cytomine("sync")
     item, original = nuclei(site)[0], Analysis.nuclei

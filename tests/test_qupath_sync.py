@@ -1,11 +1,13 @@
 """What a sync adds and removes, and that it undoes nothing that a person did."""
 
+import csv
 import json
 import shutil
 from collections import Counter
 from dataclasses import replace
 from pathlib import Path
 
+import cv2
 import numpy as np
 import pytest
 import shapely
@@ -13,6 +15,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from shapely.affinity import translate
 
+import histolink
 from histolink.pipeline import Analysis
 from histolink.platforms.qupath import native_store
 from histolink.platforms.qupath.datafile import DataFile
@@ -385,8 +388,191 @@ def test_the_marker_is_remembered_and_none_gives_outlines(slide, tmp_path, qupat
     assert (row["marker"], row["patient"], shown_in(person, LEFT)) == ("ki67", "7", counts(row))
 
 
+def objects_in(person, shape):
+    return {item.id: item for item in person.detections.values() if shape.contains(item.roi.shape.centroid)}
+
+
+def table(path):
+    return list(csv.DictReader(path.read_text().splitlines()))
+
+
+@pytest.fixture
+def pull(qupath, person, tmp_path):
+    def run():
+        result = qupath("pull", person.project, "-o", tmp_path / "dataset")
+        assert result.status == 0, result.err
+        return table(tmp_path / "dataset" / "manifest.csv")
+
+    return run
+
+
+@pytest.fixture(params=["model", "profile"])
+def other_settings(request, tmp_path):
+    (tmp_path / "lab.toml").write_text("[er]\nweak = 0.5\nmoderate = 0.7\nstrong = 0.9\n")
+    return OTHER_MODEL if request.param == "model" else ("--profile", tmp_path / "lab.toml")
+
+
+def test_a_reviewed_region_keeps_its_nuclei_until_the_mark_is_off(other_settings, person, sync, drawn, analysed):
+    person.draw("right", RIGHT)
+    sync()
+    correct(person, drawn)
+    person.mark_reviewed("left")
+    first = sync()
+    expected, signed, right = first.row("left"), objects_in(person, LEFT), objects_in(person, RIGHT)
+    assert "reviewed_kept" not in first.out
+    assert "left: reviewed nuclei are kept" in sync(*other_settings, "--dry-run").out
+    analysed.clear()
+    result = sync(*other_settings)
+    assert (objects_in(person, LEFT), counts(result.row("left"))) == (signed, counts(expected))
+    assert objects_in(person, RIGHT) != right
+    assert all(shape.equals(RIGHT) for shape in analysed)
+    assert ["reviewed_kept" in row["flags"] for row in map(result.row, ("left", "right", "all"))] == [True, False, True]
+    assert result.out.count("The reviewed nuclei of left are from other settings") == 1
+    before, rows = snapshot(person.project), result.rows
+    for options in ((), ("--forget-deletions",)):
+        assert (sync(*other_settings, *options, fresh=True).rows, snapshot(person.project)) == (rows, before)
+    assert sync("--profile", "default").row("left") == expected
+    sync(*other_settings)
+    person.mark_reviewed("left", "")
+    result = sync(*other_settings)
+    assert (objects_in(person, LEFT) != signed, "reviewed_kept" in result.out) == (True, False)
+    assert counts(result.row("left")) == shown_in(person, LEFT) - Counter({"Stroma": 1})
+
+
+def test_a_rescore_does_not_reach_a_reviewed_region(person, sync, tmp_path):
+    first = sync()
+    expected, signed = counts(first.row()), objects_in(person, LEFT)
+    person.mark_reviewed("left")
+    (tmp_path / "lab.toml").write_text("[er]\nweak = 0.5\nmoderate = 0.7\nstrong = 0.9\n")
+    histolink.rescore(first.folder, tmp_path / "lab.toml")
+    assert (counts(sync().row()), objects_in(person, LEFT)) == (expected, signed)
+
+
+def test_an_images_tag_holds_all_its_regions_until_it_is_taken_off(person, sync):
+    def tag(*tags):
+        project = json.loads((person.project / "project.qpproj").read_bytes())
+        project["images"][0]["tags"] = tags
+        (person.project / "project.qpproj").write_text(json.dumps(project))
+
+    sync()
+    signed = objects_in(person, LEFT).keys()
+    tag("reviewed")
+    sync(*OTHER_MODEL)
+    assert objects_in(person, LEFT).keys() == signed
+    tag()
+    sync(*OTHER_MODEL)
+    assert not objects_in(person, LEFT).keys() & signed
+
+
+@pytest.mark.parametrize("shape", [shapely.box(200, 200, 500, 500), shapely.box(100, 100, 250, 250)])
+def test_a_reviewed_region_that_overlaps_another_keeps_the_overlap(shape, person, sync, drawn):
+    if not LEFT.contains(shape):
+        person.draw("checked", shape)
+    sync()
+    if LEFT.contains(shape):
+        person.draw("checked", shape)
+    person.mark_reviewed("checked")
+    signed, rest = objects_in(person, shape), objects_in(person, LEFT - shape).keys()
+    result = sync(*OTHER_MODEL)
+    assert (objects_in(person, shape), objects_in(person, LEFT - shape).keys() & rest) == (signed, set())
+    assert_same_nuclei(person.centres, inside(drawn, LEFT | shape))
+    assert [counts(result.row(name)) for name in ("left", "checked")] == [
+        shown_in(person, own) for own in (LEFT, shape)
+    ]
+    before = snapshot(person.project)
+    sync(*OTHER_MODEL, fresh=True)
+    assert snapshot(person.project) == before
+    person.delete_keeping_children("checked")
+    sync(*OTHER_MODEL)
+    assert not objects_in(person, LEFT).keys() & signed.keys()
+    assert_same_nuclei(person.centres, inside(drawn, LEFT))
+
+
+@pytest.mark.parametrize("options", [(), OTHER_MODEL])
+def test_the_part_that_a_reviewed_region_gains_is_scored_but_not_reviewed(options, person, sync, pull, drawn):
+    sync()
+    person.mark_reviewed("left")
+    signed, wider = objects_in(person, LEFT), shapely.box(30, 30, 500, 400)
+    person.move("left", wider)
+    assert "covers only the part" in sync(*options).out
+    assert objects_in(person, LEFT) == signed
+    assert_same_nuclei(person.centres, inside(drawn, wider))
+    before = snapshot(person.project)
+    sync(*options, fresh=True)
+    assert snapshot(person.project) == before
+    assert [(row["reviewed"], float(row["x"])) for row in pull()] == [("True", 30), ("False", 330)]
+
+
+@pytest.mark.parametrize("options", [(), OTHER_MODEL])
+def test_nuclei_that_go_with_a_neighbour_come_back_in_a_reviewed_region(options, person, sync, pull, drawn, tmp_path):
+    small = shapely.box(200, 200, 450, 450)
+    person.draw("small", small)
+    sync()
+    person.mark_reviewed("left")
+    signed = objects_in(person, LEFT - small)
+    person.edit(remove=[person.annotation("small")[0]])
+    sync(*options)
+    assert objects_in(person, LEFT - small) == signed
+    assert_same_nuclei(person.centres, inside(drawn, LEFT))
+    before = snapshot(person.project)
+    sync(*options, fresh=True)
+    assert snapshot(person.project) == before
+    assert [row["reviewed"] for row in pull()] == ["True"] + ["False"] * bool(options)
+
+
+def test_a_reviewed_region_that_is_not_chosen_outlasts_another_model(person, sync):
+    person.draw("right", RIGHT, "Invasive")
+    expected = counts(sync().row("left"))
+    person.mark_reviewed("left")
+    signed = objects_in(person, LEFT)
+    sync("--roi-class", "Invasive", *OTHER_MODEL)
+    assert (counts(sync(*OTHER_MODEL).row("left")), objects_in(person, LEFT)) == (expected, signed)
+    person.mark_reviewed("left", "")
+    sync("--roi-class", "Invasive", *OTHER_MODEL)
+    assert objects_in(person, LEFT) == signed
+    assert counts(sync(*OTHER_MODEL).row("left")) == shown_in(person, LEFT)
+    assert not objects_in(person, LEFT).keys() & signed.keys()
+
+
+@pytest.mark.parametrize(("first", "second"), [("none", "er"), ("er", "none")])
+def test_reviewed_nuclei_are_not_swapped_between_outlines_and_grades(first, second, person, sync, qupath):
+    sync("--marker", first)
+    person.mark_reviewed("left")
+    before = snapshot(person.project)
+    result = qupath("sync", person.project, "--marker", second)
+    assert (result.status, "take the reviewed mark off" in result.err, snapshot(person.project)) == (1, True, before)
+    person.mark_reviewed("left", "")
+    assert sync("--marker", second).row()["marker"] == second
+
+
+def test_pull_records_deletions_and_what_is_no_nucleus(person, sync, pull, tmp_path):
+    person.draw("right", RIGHT)
+    sync()
+    rows = [row for row, item in person.detections.items() if LEFT.buffer(-30).contains(item.roi.shape)]
+    artefact, ignored, stroma = (
+        person.change(row, class_name=name).roi.shape
+        for row, name in zip(rows, ("Artefact", "Ignore*", "Stroma"), strict=False)
+    )
+    deleted = person.detections[rows[3]].roi.shape
+    person.edit(remove=[rows[3]])
+    for _ in range(2):
+        name, folder = next(row["name"] for row in pull() if row["region"] == "left"), tmp_path / "dataset"
+        [path] = (folder / "deleted").iterdir()
+        expected = [
+            (own.centroid.x - 30, own.centroid.y - 30, (own.area / np.pi) ** 0.5) for own in (artefact, deleted)
+        ]
+        assert (path.stem, list(table(path)[0])) == (name, ["x", "y", "radius"])
+        assert np.allclose([list(map(float, row.values())) for row in table(path)], sorted(expected), atol=0.02)
+        labels, areas = (cv2.imread(str(folder / kind / f"{name}.png"), -1) for kind in ("labels", "areas"))
+        places = [(int(own.centroid.y) - 30, int(own.centroid.x) - 30) for own in (deleted, artefact, ignored, stroma)]
+        assert [(bool(labels[at]), bool(areas[at])) for at in places] == [(0, 1), (0, 1), (0, 0), (1, 1)]
+        sync(*OTHER_MODEL)
+
+
 steps = st.lists(
-    st.tuples(st.sampled_from(["delete", "class", "draw", "erase", "move", "model", "sync"]), st.integers(0, 999)),
+    st.tuples(
+        st.sampled_from(["delete", "class", "draw", "erase", "move", "review", "model", "sync"]), st.integers(0, 999)
+    ),
     max_size=6,
 )
 
@@ -409,6 +595,8 @@ def test_after_any_edits_qupath_shows_our_counts_and_no_nucleus_twice(slide, tmp
         elif action == "move" and "0" in regions:
             person.move("0", box)
             regions["0"] = box
+        elif action == "review" and regions:
+            person.mark_reviewed(list(regions)[choice % len(regions)], "reviewed" * bool(choice % 5))
         elif action in ("model", "sync"):
             options = OTHER_MODEL if action == "model" else options
             result = qupath("sync", person.project, *options)

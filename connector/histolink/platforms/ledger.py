@@ -6,8 +6,8 @@ It is what tells a nucleus that a person deleted from one that was never there. 
 import base64
 import io
 import json
-from dataclasses import asdict, dataclass
-from typing import Any
+from dataclasses import asdict, dataclass, field
+from typing import Any, NamedTuple
 
 import numpy as np
 import shapely
@@ -21,7 +21,7 @@ from histolink.profile import Profile
 FORMAT_VERSION = 1
 
 PUSHED, OUTDATED, DELETED, PENDING = range(4)
-"""An outdated nucleus came from other settings, and is still there only because a person changed it.
+"""An outdated nucleus came from other settings, and is still there only because a person changed or reviewed it.
 
 A pending one was about to be sent, and may never have arrived.
 """
@@ -60,6 +60,13 @@ def unpack(content: bytes) -> dict[str, Array]:
         return dict(archive)
 
 
+class SignedOff(NamedTuple):
+    """The part of a region that its review covers, and the fingerprint of the nuclei there."""
+
+    shape: shapely.Geometry
+    fingerprint: str
+
+
 @dataclass(frozen=True)
 class Ledger:
     marker: str
@@ -76,6 +83,8 @@ class Ledger:
     """Outline hashes of objects that look hand-made, but came in bulk or before we did."""
     profile: Profile | None = None
     """The last sync's, which the next one carries on with unless it is given another."""
+    signed_off: dict[str, SignedOff] = field(default_factory=dict)
+    """By id: reviewed regions whose shape or fingerprint was not the one above when they were signed off."""
 
     def to_text(self) -> str:
         def encoded(arrays: dict[str, Array]) -> str:
@@ -88,6 +97,8 @@ class Ledger:
             "profile": self.profile and asdict(self.profile),
             "regions": {name: shape.wkb_hex for name, shape in self.regions.items()},
         }
+        if self.signed_off:
+            header["signed_off"] = {name: (shape.wkb_hex, source) for name, (shape, source) in self.signed_off.items()}
         nuclei = encoded({"entries": self.entries, "added": self.added, "foreign": self.foreign})
         return "\n".join([json.dumps(header), nuclei, encoded(dict(sorted(self.reserve.to_arrays().items())))])
 
@@ -110,6 +121,10 @@ class Ledger:
                 nuclei["added"],
                 nuclei["foreign"],
                 header["profile"] and stored_profile(header["profile"]),
+                {
+                    name: SignedOff(shapely.from_wkb(shape), source)
+                    for name, (shape, source) in header.get("signed_off", {}).items()
+                },
             )
         except SlideError:
             raise

@@ -1,5 +1,6 @@
 """The nuclei that are on a platform now, and what people's classes mean. Positions are level-0 pixels."""
 
+import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache
@@ -8,7 +9,7 @@ import numpy as np
 
 from histolink.arrays import Array
 from histolink.cells import CLASS_NAMES, CLASSES, UNCLASSIFIED, Cells
-from histolink.regions import TUMOUR_CLASSES
+from histolink.regions import TUMOUR_CLASSES, is_ignored
 from histolink.results.geojson import QUPATH_CLASSES
 
 LARGEST_NUCLEUS_UM2 = 500
@@ -20,6 +21,8 @@ NOT_COUNTED, POSITIVE, AS_FOUND = -1, -2, -3
 GRADES = {name.lower(): grade for names in (QUPATH_CLASSES, CLASSES) for grade, name in enumerate(names)}
 GRADES["positive"] = POSITIVE
 
+_NO_NUCLEUS = re.compile(r"(art[ei]facts?|debris|(no|non|not|not[ _-]a)[ _-]nucle(us|i))\*?", re.IGNORECASE)
+
 
 @cache
 def meaning_of(class_name: str) -> int:
@@ -30,6 +33,24 @@ def meaning_of(class_name: str) -> int:
     if kinds and kinds[0] not in TUMOUR_CLASSES:
         return NOT_COUNTED
     return GRADES.get(last, AS_FOUND if last in TUMOUR_CLASSES else NOT_COUNTED)
+
+
+def _other_kinds(class_names: str) -> list[str]:
+    """The parts of a derived class, or of a list of terms, that are neither a grade nor tumour."""
+    parts = (part.strip() for part in re.split("[:,]", class_names))
+    return [part for part in parts if meaning_of(part) == NOT_COUNTED]
+
+
+@cache
+def is_no_nucleus(class_names: str) -> bool:
+    kinds = _other_kinds(class_names)
+    return bool(kinds) and all(map(_NO_NUCLEUS.fullmatch, kinds))
+
+
+@cache
+def is_undecided(class_names: str) -> bool:
+    """Whether it is to be ignored, or some say that it is no nucleus: it may be one all the same."""
+    return any(is_ignored(kind) or _NO_NUCLEUS.fullmatch(kind) for kind in _other_kinds(class_names))
 
 
 def label_of(meaning: int, class_name: str) -> str:

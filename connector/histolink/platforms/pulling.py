@@ -11,8 +11,9 @@ import shapely
 
 from histolink.arrays import Array
 from histolink.platforms.ledger import Ledger
-from histolink.platforms.present import label_of
+from histolink.platforms.present import NOT_COUNTED, is_no_nucleus, is_undecided, label_of
 from histolink.platforms.reconcile import Plan
+from histolink.platforms.reviews import overlap, within, without
 from histolink.regions import Zone
 from histolink.results.dataset_writer import DatasetWriter, Labels
 from histolink.results.new_folder import new_folder
@@ -21,21 +22,44 @@ from histolink.runs import Run
 _log = logging.getLogger(__name__)
 
 
+def _reshaped(zone: Zone, shape: shapely.Geometry) -> Zone:
+    return replace(zone, region=replace(zone.region, shape=shape))
+
+
 def labelled_zones(plan: Plan, ledger: Ledger | None, class_names: Array) -> Iterator[tuple[Zone, Labels]]:
     """Each zone with our nuclei and people's. `class_names` are the platform's, for the rows of `Present`."""
     present, ours = plan.present, plan.ours
+    others = ours[present.classes[ours] == NOT_COUNTED]
+    is_rejected = np.array([is_no_nucleus(name) for name in class_names[others]], bool)
+    is_left_out = np.array([is_undecided(name) for name in class_names[others]], bool)
+    rejected, unlabelled = others[is_rejected], shapely.union_all(present.shapes(others[is_left_out & ~is_rejected]))
+    radii = np.concatenate([plan.deletion_radii, np.sqrt(present.areas[rejected] / np.pi)])
+    deleted = np.column_stack([np.concatenate([plan.deletions, present.centres[rejected]]), radii])
+    ours = np.setdiff1d(ours, others[is_left_out])
     nuclei, zones = plan.zoning.members(present.centres[ours])
     synced = shapely.union_all(list(ledger.regions.values()) if ledger else [])
     for index, zone in enumerate(plan.zoning.zones):
         rows = ours[nuclei[zones == index]]
         # Where a region has outgrown what was synced, the rest has no nuclei yet, and is not background.
         if plan.stale[index] and present.keys[rows].any():
-            zone = replace(zone, region=replace(zone.region, shape=shapely.intersection(zone.region.shape, synced)))
+            zone = _reshaped(zone, shapely.intersection(zone.region.shape, synced))
+        zone = _reshaped(zone, without(zone.region.shape, unlabelled))
         classes = np.array(
             [label_of(*pair) for pair in zip(present.classes[rows].tolist(), class_names[rows], strict=True)], object
         )
         origins = np.where(np.isin(rows, plan.corrected), "reader", "machine").astype(object)
-        yield zone, Labels(present.shapes(rows), classes, origins)
+        yield zone, Labels(present.shapes(rows), classes, origins, deleted)
+
+
+def by_review(plan: Plan, zone: Zone) -> Iterator[tuple[Zone, bool]]:
+    """The parts of a zone, and whether each is reviewed. A mark does not cover nuclei that came after it."""
+    shape, held = zone.region.shape, plan.reviews.held.get(zone.region.id)
+    if held is None:
+        yield zone, zone.region.id in plan.reviewed
+        return
+    for part, is_reviewed in ((within(shape, held), True), (without(shape, held), False)):
+        if overlap(part, shape):
+            yield _reshaped(zone, part), is_reviewed
 
 
 def pull_into(

@@ -1,7 +1,7 @@
 """Decides what a sync adds, removes and counts, so that nothing a person did is undone. It knows no platform.
 
 Only our own untouched nuclei are ever removed. A person's changes are kept as they are, and the model's
-nuclei at the same places give way to them.
+nuclei at the same places give way to them. In a reviewed region, the untouched ones are kept too.
 """
 
 from collections.abc import Callable, Collection, Sequence
@@ -12,12 +12,15 @@ import shapely
 from scipy.spatial import KDTree
 
 from histolink.arrays import Array
-from histolink.cells import EXCLUDED, Cells
+from histolink.cells import EXCLUDED, UNCLASSIFIED, Cells
+from histolink.errors import SlideError
+from histolink.markers.names import OUTLINES_ONLY
 from histolink.pipeline import measured_part
 from histolink.platforms.corrections import count_corrections, pairs_within
 from histolink.platforms.ledger import DELETED, ENTRY, KEPT_MEASUREMENTS, OUTDATED, PENDING, PUSHED, Ledger
 from histolink.platforms.outline_keys import keys_of
 from histolink.platforms.present import Present
+from histolink.platforms.reviews import Reviews, lie_in, overlap, without
 from histolink.profile import Profile
 from histolink.regions import DrawnRegions, Region, is_ignored
 
@@ -76,21 +79,28 @@ class Plan:
         chosen: Sequence[str],
         fingerprint: str,
         *,
+        reviewed: Collection[str] = (),
         profile: Profile | None = None,
         forget_deletions: bool = False,
     ) -> None:
-        """`regions` are all that the image has, and `chosen` the classes to analyse."""
+        """`regions` are all that the image has, `chosen` the classes to analyse, and `reviewed` regions' ids."""
         self.present, self.zoning = present, DrawnRegions(regions, chosen, lambda _: 0.0)
         self._old, self._fingerprint, self._profile = ledger, fingerprint, profile
         self._is_current = ledger is not None and ledger.fingerprint == fingerprint
         self._zone_ids = [zone.region.id for zone in self.zoning.zones]
         synced = ledger.regions if ledger and self._is_current else {}
         unchosen = {region.id for region in regions if not is_ignored(region.class_name)} - set(self._zone_ids)
-        self.resting = {name: shape for name, shape in synced.items() if name in unchosen}
-        """Regions that were synced and are not chosen this time, which stay as they are."""
         self.has_work = bool(self._zone_ids or (ledger and ledger.regions.keys() - unchosen))
 
-        self._entries, holes = self._account_for_missing({region.id for region in regions}, forget_deletions)
+        self.reviewed = frozenset(reviewed)
+        self._names = {region.id: region.name for region in (*regions, *(zone.region for zone in self.zoning.zones))}
+        self.reviews = Reviews(ledger, self._marked(regions, unchosen), fingerprint)
+        self._entries, lost = self._account_for_missing({region.id for region in regions}, forget_deletions)
+        self.reviews.make_room(lost)
+        held, released = self.reviews.held, self.reviews.released
+        self.resting = {name: without(shape, released) for name, shape in (held | synced).items() if name in unchosen}
+        """Regions that were synced and are not chosen this time, which stay as they are."""
+
         self._entry_rows = _rows_of(self._entries["key"], present.keys)
         is_as_sent = present.is_as_pushed & (present.keys == keys_of(present.hashes, present.classes))
         self._untouched = (present.keys > 0) & is_as_sent
@@ -103,17 +113,52 @@ class Plan:
         may_stay = self._untouched & _firsts(np.where(self._untouched, present.keys, 0))
         may_stay &= ~np.isin(present.keys, present.keys[self._edited])
         may_stay &= (self._zones >= 0) | self._is_resting(present.centres)
-        self._keep = may_stay & is_pushed
+        self._held = may_stay & (self._entry_rows >= 0) & lie_in(self.reviews.area, present.centres)
+        self._keep = may_stay & is_pushed | self._held
         self._to_regrade = np.empty(0, int)
         """Rows, in order of key, that were measured as they would be now. Each stays unless its class changes."""
         if ledger and not self._is_current and measured_part(ledger.fingerprint) == measured_part(fingerprint):
             sound = ledger.entries["key"][np.isin(ledger.entries["state"], [PUSHED, PENDING])]
-            rows = np.flatnonzero(may_stay & np.isin(present.keys, sound))
+            rows = np.flatnonzero(may_stay & ~self._held & np.isin(present.keys, sound))
             self._to_regrade = rows[np.argsort(present.keys[rows])]
-        self.stale = np.array([synced.get(zone.region.id) != zone.region.shape for zone in self.zoning.zones], bool)
+        whole = {name: shape for name, shape in held.items() if ledger and ledger.regions.get(name) == shape} | synced
+        self.stale = np.array(
+            [
+                whole.get(zone.region.id) != zone.region.shape or overlap(zone.region.shape, released)
+                for zone in self.zoning.zones
+            ],
+            bool,
+        )
         """Which zones need their nuclei."""
-        holes = np.concatenate([holes, present.centres[self._untouched & ~is_pushed]])
+        holes = np.concatenate([lost["centre"], present.centres[self._untouched & ~is_pushed & ~self._held]])
         self.stale[self.zoning.members(holes)[1]] = True
+
+    def _marked(self, regions: Sequence[Region], unchosen: Collection[str]) -> dict[str, shapely.Geometry]:
+        """The shapes of the reviewed regions. One that is not chosen stays as it is, even if its mark has gone."""
+        shapes = {region.id: region.shape for region in regions if region.id in unchosen}
+        waiting: Collection[str] = ()
+        if self._old is not None:
+            shapes = {name: self._old.regions.get(name, shape) for name, shape in shapes.items()}
+            waiting = shapes.keys() & self._old.signed_off.keys() if self._is_current else ()
+        shapes |= {zone.region.id: zone.region.shape for zone in self.zoning.zones}
+        return {name: shape for name, shape in shapes.items() if name in self.reviewed or name in waiting}
+
+    def names_of(self, ids: Collection[str]) -> str:
+        return ", ".join(name for identity, name in self._names.items() if identity in ids)
+
+    def check_marker(self, marker: str) -> None:
+        """Reviewed outlines have no grades to score, and reviewed grades would be lost to outlines."""
+        held = [name for name, shape in self.reviews.held.items() if not shape.is_empty]
+        if self._old is None or not (held and self.has_work):
+            return
+        # A sync that withheld its nuclei leaves its marker in the ledger, so the nuclei themselves come first.
+        are_outlines = set((self.present.classes[self._held] == UNCLASSIFIED).tolist())
+        if (are_outlines or {self._old.marker == OUTLINES_ONLY}) != {marker == OUTLINES_ONLY}:
+            was = "with grades" if marker == OUTLINES_ONLY else "as outlines only"
+            raise SlideError(
+                f"the nuclei of {self.names_of(held)} were reviewed {was}, and marker {marker} would replace them: "
+                "keep the marker, or pull them and take the reviewed mark off"
+            )
 
     @property
     def stale_regions(self) -> list[Region]:
@@ -136,6 +181,10 @@ class Plan:
     def deletions(self) -> Array:
         """The centres of the nuclei that people deleted."""
         return np.asarray(self._entries["centre"][self._entries["state"] == DELETED], float)
+
+    @property
+    def deletion_radii(self) -> Array:
+        return np.asarray(self._entries["radius"][self._entries["state"] == DELETED], float)
 
     @property
     def ours(self) -> Array:
@@ -168,12 +217,12 @@ class Plan:
         return is_stranger & ~foreign, np.unique(present.hashes[foreign])
 
     def _account_for_missing(self, region_ids: Collection[str], forget_deletions: bool) -> tuple[Array, Array]:
-        """The ledger's entries as they now stand, and the centres of nuclei that are gone but not by choice."""
+        """The ledger's entries as they now stand, and those of nuclei that are gone but not by choice."""
         if self._old is None:
-            return np.empty(0, ENTRY), np.empty((0, 2))
+            return np.empty(0, ENTRY), np.empty(0, ENTRY)
         entries = self._old.entries.copy()
         was_deleted, missing = entries["state"] == DELETED, ~np.isin(entries["key"], self.present.keys)
-        lost = (entries["state"] == PENDING) | forget_deletions
+        lost = (entries["state"] == PENDING) | forget_deletions & ~lie_in(self.reviews.area, entries["centre"])
         # In a hierarchy, deleting a region can take all its nuclei along, which says nothing against them.
         for number, (name, shape) in enumerate(self._old.regions.items()):
             if name not in region_ids and self.present.parents is not None:
@@ -184,11 +233,16 @@ class Plan:
         # One that is back, by undo or import, is checked afresh.
         entries["state"][was_deleted | (not self._is_current)] = OUTDATED
         entries["state"][missing], entries["parent"][missing] = DELETED, -1
-        return entries[~lost], entries["centre"][lost].astype(float)
+        return entries[~lost], entries[lost]
 
     def _give_way(self, found: Cells, areas: Array, entries: Array) -> Array:
-        """Which found nuclei lie where a person deleted or changed one of ours. Those entries take their grades."""
-        marks = np.flatnonzero((entries["state"] == DELETED) | np.isin(entries["key"], self.present.keys[self._edited]))
+        """Which found nuclei lie where a person deleted or changed one of ours, or signed off another model's.
+
+        Those entries take their grades, unless they are signed off.
+        """
+        is_older = lie_in(self.reviews.older_area, entries["centre"])
+        is_edited = np.isin(entries["key"], self.present.keys[self._edited])
+        marks = np.flatnonzero((entries["state"] == DELETED) | is_edited | is_older)
         places, sizes, radii = (
             entries["centre"][marks].astype(float),
             entries["radius"][marks].astype(float),
@@ -198,7 +252,8 @@ class Plan:
         distances = np.linalg.norm(found.centres[nuclei] - places[near], axis=1)
         same = np.flatnonzero(distances < _SAME_PLACE * np.maximum(radii[nuclei], sizes[near]))
         same = same[np.argsort(-distances[same], kind="stable")]
-        entries["grade"][marks[near[same]]] = found.classes[nuclei[same]]
+        regraded = same[~is_older[marks[near[same]]]]
+        entries["grade"][marks[near[regraded]]] = found.classes[nuclei[regraded]]
         gives_way = np.zeros(len(found), bool)
         gives_way[nuclei[same]] = True
         return gives_way
@@ -228,11 +283,19 @@ class Plan:
         """
         present, old = self.present, self._entries.copy()
         is_whole = ~self.stale | np.array([done is None or name in done for name in self._zone_ids], bool)
-        reserve = self._old.reserve if self._old is not None and self._is_current else found[np.empty(0, int)]
+        reserve, held = self._old.reserve if self._old else found[np.empty(0, int)], self.reviews.area
+        is_current = self._is_current & ~lie_in(self.reviews.released, reserve.centres)
+        reserve = reserve[is_current | lie_in(held, reserve.centres)]
+        reserve = reserve if len(reserve) else found[np.empty(0, int)]
         found, hashes = store(Cells.join([reserve, found]))
         keys, zones = keys_of(hashes, found.classes), self._first_zones(found.centres, is_whole)
         areas = found.measurements["area_um2"] / np.prod(mpp)
         gives_way = self._give_way(found, areas, old)
+        # Signed-off areas take nothing new, and lose nothing from their reserve.
+        is_held = lie_in(held, found.centres)
+        gives_way[is_held] = np.flatnonzero(is_held) >= len(reserve)
+        is_kept_reserve = is_held & ~gives_way
+        zones[is_kept_reserve] = self._first_zones(found.centres[is_kept_reserve])
         is_new = (zones >= 0) & ~gives_way & ~np.isin(keys, present.keys[self._keep | self._edited])
         is_new[is_new] = ~_is_repeat(present.centres[self._keep], found.centres[is_new], _SAME_CENTRE_UM / max(mpp))
 
@@ -250,6 +313,7 @@ class Plan:
         entries["key"], entries["centre"] = np.concatenate([keys[new], present.keys[kept]]), machine.centres
         entries["class"] = entries["grade"] = machine.classes
         entries["parent"] = np.concatenate([zones[new], self._zones[kept]])
+        entries["state"][lie_in(self.reviews.older_area, machine.centres)] = OUTDATED
         entries["radius"] = _radii(np.concatenate([areas[new], present.areas[kept]]))
         for name in remembered:
             entries[name] = machine.measurements[name]
@@ -288,11 +352,15 @@ class Plan:
         regions = {
             zone.region.id: zone.region.shape for zone, whole in zip(self.zoning.zones, is_whole, strict=True) if whole
         }
-        regions = dict(sorted((regions | self.resting).items()))
+        # A reviewed region that is not yet done must still be known for one whose nuclei are held.
+        regions = dict(sorted((self.reviews.held | regions | self.resting).items()))
         numbers = {name: number for number, name in enumerate(regions)}
         for entries, names in ((old, self._old.regions if self._old else ()), (new, self._zone_ids)):
             entries["parent"] = np.array([numbers.get(name, -1) for name in (*names, "")])[entries["parent"]]
         entries = np.concatenate([old, new])
         entries, reserve = entries[np.argsort(entries["key"], kind="stable")], reserve[np.lexsort(reserve.centres.T)]
         added = np.unique(self.present.hashes[self._added & ~self.present.is_by_hand])
-        return Ledger(marker, self._fingerprint, regions, entries, reserve, added, self._foreign, self._profile)
+        signed_off = self.reviews.to_record(regions)
+        return Ledger(
+            marker, self._fingerprint, regions, entries, reserve, added, self._foreign, self._profile, signed_off
+        )

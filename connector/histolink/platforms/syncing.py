@@ -16,6 +16,7 @@ from histolink.options import Options
 from histolink.pipeline import Analysis, Settings, measured_part, stored_profile
 from histolink.platforms.ledger import Ledger
 from histolink.platforms.reconcile import Plan
+from histolink.platforms.reviews import overlap
 from histolink.profile import Profile
 from histolink.regions import Region
 from histolink.results.cache import NucleusCache
@@ -25,6 +26,8 @@ from histolink.slides.stains import Stains
 _MOSTLY = (
     "Most nuclei in {} were changed or deleted by people, and stay so; --forget-deletions brings deleted ones back."
 )
+_KEPT = "The reviewed nuclei of {} are from other settings, and stay as they are until the reviewed mark is taken off."
+_PARTLY = "The reviewed mark of {} covers only the part that had nuclei then; pull does not call the rest reviewed."
 
 
 def safe_name(name: str) -> str:
@@ -44,6 +47,13 @@ def nothing_to_do(regions: Sequence[Region] = ()) -> str:
     return "skipped: it has no region to analyse" + f"; its regions' classes are: {classes}" * bool(classes)
 
 
+def _review_notes(plan: Plan) -> list[str]:
+    older = [name for name, shape in plan.reviews.older.items() if not shape.is_empty]
+    shapes = {zone.region.id: zone.region.shape for zone in plan.zoning.zones}
+    partly = [name for name, part in plan.reviews.signed.items() if name in shapes and part.shape != shapes[name]]
+    return [note.format(plan.names_of(ids)) for note, ids in ((_KEPT, older), (_PARTLY, partly)) if ids]
+
+
 def describe_plan(plan: Plan, marker: str, notes: Sequence[str]) -> str:
     lines = [
         f"marker {marker}; {plan.to_remove:,} of our nuclei to remove or replace; "
@@ -51,8 +61,9 @@ def describe_plan(plan: Plan, marker: str, notes: Sequence[str]) -> str:
         + f"{len(plan.corrected) + len(plan.deletions):,} corrections kept"
     ]
     for zone, is_stale in zip(plan.zoning.zones, plan.stale, strict=True):
-        lines.append(f"{zone.region.name}: {'to analyse' if is_stale else 'nuclei are up to date'}")
-    return "\n  ".join([*lines, *notes])
+        settled = "reviewed nuclei are kept" if zone.region.id in plan.reviews.older else "nuclei are up to date"
+        lines.append(f"{zone.region.name}: {'to analyse' if is_stale else settled}")
+    return "\n  ".join([*lines, *notes, *_review_notes(plan)])
 
 
 class EarlierResults:
@@ -139,7 +150,7 @@ class Finder:
 
 
 def add_flags(record: Record, plan: Plan, **places: Array) -> None:
-    """Flag the rows of the zones that hold corrections, or any of the centres given for other flags."""
+    """Flag the rows of the zones that hold corrections, older reviewed nuclei, or the centres given for other flags."""
     zones, rows = plan.zoning.zones, record["rows"]
 
     def count(centres: Array) -> Array:
@@ -150,6 +161,9 @@ def add_flags(record: Record, plan: Plan, **places: Array) -> None:
     raised = {"corrected": changed + deleted, "mostly_corrected": is_mostly} | {
         flag: count(centres) for flag, centres in places.items()
     }
+    older = plan.reviews.older_area
+    raised["reviewed_kept"] = np.array([overlap(zone.region.shape, older) for zone in zones], bool)
+    record["notes"] = record["notes"] + _review_notes(plan)
     for flag, counts in raised.items():
         flagged = np.flatnonzero(counts).tolist()
         for index in flagged + [-1] * any(zones[zone].is_pooled for zone in flagged):

@@ -41,6 +41,7 @@ _COLUMNS = (
 
 
 _READINGS = ("slide", "image", "region", "reader", "score", "value")
+_DELETED = ("x", "y", "radius")
 
 
 class Labels(NamedTuple):
@@ -49,6 +50,8 @@ class Labels(NamedTuple):
     shapes: Array
     classes: Array
     origins: Array
+    deleted: Array
+    """N x (x, y, radius) of those that a person deleted, or said are no nuclei."""
 
 
 @kernel
@@ -112,7 +115,7 @@ class DatasetWriter:
 
     def _write_labels(self, name: str, size: tuple[int, int], labels: Labels, mpp: float) -> int:
         """`labels` are in the field's pixels. People's outlines win an overlap, and otherwise the smaller one."""
-        shapes, classes, origins = labels
+        shapes, classes, origins, _ = labels
         is_point = shapely.area(shapes) == 0
         classes, origins, keep = classes.copy(), origins.copy(), ~is_point
         points, outlines = shapely.STRtree(shapes[keep]).query(shapes[is_point], "intersects")
@@ -134,6 +137,13 @@ class DatasetWriter:
         ]
         (self.folder / "classes" / f"{name}.csv").write_bytes(csv_bytes(("id", "class", "origin"), rows))
         return len(rows)
+
+    def _write_deleted(self, name: str, deleted: Array) -> None:
+        if len(deleted):
+            # Rounding down keeps a centre inside its field.
+            rows = [dict(zip(_DELETED, row, strict=True)) for row in sorted((np.floor(deleted * 100) / 100).tolist())]
+            (self.folder / "deleted").mkdir(exist_ok=True)
+            (self.folder / "deleted" / f"{name}.csv").write_bytes(csv_bytes(_DELETED, rows))
 
     def add_region(
         self,
@@ -168,9 +178,11 @@ class DatasetWriter:
                 cv2.cvtColor(view.read(box, np.full(3, 255.0)), cv2.COLOR_RGB2BGR),
             )
             _write_png(self.folder / "areas" / f"{name}.png", _painted(shapes[-1:], size).astype(np.uint8) * 255)
-            nuclei = self._write_labels(
-                name, size, Labels(shapes[:-1], labels.classes[near], labels.origins[near]), view.mpp[0]
-            )
+            deleted = labels.deleted[shapely.contains_xy(area, *(labels.deleted[:, :2] + 1e-6).T)]
+            deleted = deleted / np.append(view.scale, math.sqrt(view.scale.prod())) - (*box[:2], 0)
+            own = Labels(shapes[:-1], labels.classes[near], labels.origins[near], deleted)
+            nuclei = self._write_labels(name, size, own, view.mpp[0])
+            self._write_deleted(name, own.deleted)
             x, y = (view.scale * box[:2]).tolist()
             return {"name": name, "split": "none", "mpp": float(view.mpp[0]), "x": x, "y": y, "nuclei": nuclei}
 

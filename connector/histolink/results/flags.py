@@ -23,6 +23,7 @@ MEANINGS = {
     "readers_disagree": "Readers are evenly split over some nuclei, which keep the model's class.",
     "drawn_nuclei": "Nuclei drawn as annotations or points are counted here, but not in QuPath's own scores.",
     "other_detections": "Other tools' detections lie here. QuPath's own scores count them; these do not.",
+    "reviewed_kept": "Nuclei that a person marked as reviewed were kept from another model, profile or release.",
     "regions_left_out": "Regions that were synced before were not chosen this time, and are not in this row.",
     "stale": "This result is from an earlier run: the latest failed, or found nothing to analyse.",
 }

@@ -169,6 +169,11 @@ class Image:
             regions[row] = Region(f"{term or 'region'} {self.ids[row]}", shape, term, str(self.ids[row]))
         return regions
 
+    @property
+    def reviewed(self) -> set[str]:
+        """The ids of the regions that have a reviewed copy."""
+        return {str(number) for number in self.ids[self._is_region].tolist() if number in self.reviews}
+
     def votes(self, row: int) -> list[tuple[int, int]]:
         """People's (term, user) on a nucleus: all but the term that we sent it with."""
         sent = (int(self.pushes["term"][row]), self.items[row]["user"])

@@ -20,7 +20,7 @@ from histolink.platforms.cytomine.selection import Choice, Selection
 from histolink.platforms.cytomine.server import Item, Server
 from histolink.platforms.cytomine.transport import CONNECTIONS
 from histolink.platforms.present import label_of, meaning_of
-from histolink.platforms.pulling import labelled_zones, pull_into
+from histolink.platforms.pulling import by_review, labelled_zones, pull_into
 from histolink.platforms.reconcile import Plan
 from histolink.results.dataset_writer import DatasetWriter
 from histolink.results.files import csv_bytes
@@ -100,6 +100,7 @@ class _Pull:
             self._selection.regions(image),
             self._selection.terms,
             ledger.fingerprint if ledger else "",
+            reviewed=image.reviewed,
         )
         regions = [(zone.region.name, *items[zone.region.id]) for zone in plan.zoning.zones]
         for rows in ordered_map(lambda region: list(self._region_readings(region, record)), regions, CONNECTIONS):
@@ -117,8 +118,10 @@ class _Pull:
                     "entry": info["id"],
                     "marker": ledger and ledger.marker,
                 }
-                about |= {"reviewed": review is not None, "reader": review and self._reader(review["reviewUser"])}
-                fields += dataset.add_region(str(info["id"]), slide, mpp, zone, labels, about)
+                about["reader"] = review and self._reader(review["reviewUser"])
+                for part, is_reviewed in by_review(plan, zone):
+                    about["reviewed"] = is_reviewed
+                    fields += dataset.add_region(str(info["id"]), slide, mpp, part, labels, about)
         return f"{fields} fields, {len(plan.corrected):,} corrected nuclei"
 
     def write_cell_readings(self, folder: Path) -> None:

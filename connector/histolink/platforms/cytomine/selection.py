@@ -32,10 +32,10 @@ class Selection:
 
     def regions(self, image: Image) -> list[Region]:
         """All of them, with those that are not chosen unlisted: a control is cut out whoever drew it."""
-        regions = []
+        regions, reviewed = [], image.reviewed
         for row, region in image.regions(self.terms).items():
             is_wanted = (not self._users or image.users[row] in self._users) and (
-                not self._reviewed_only or image.ids[row] in image.reviews
+                not self._reviewed_only or region.id in reviewed
             )
             regions.append(replace(region, is_listed=is_wanted))
         return regions

@@ -112,6 +112,7 @@ class _ImageSync:
             image.ledger,
             image.present,
             fingerprint=self._fingerprint,
+            reviewed=image.reviewed,
             profile=self._settings.profile,
             forget_deletions=self._wishes.forget_deletions,
         )
@@ -123,6 +124,7 @@ class _ImageSync:
             self._regions = [replace(region, is_listed=False) for region in self._regions] + self._pieces()
             self._chosen = ()
             self._plan = plan(self._regions, ())
+        self._plan.check_marker(self._marker)
 
     def _pieces(self) -> list[Region]:
         return [replace(zone.region, id=zone.region.name) for zone in self._survey().zones_without_regions().zones]

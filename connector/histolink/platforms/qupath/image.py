@@ -1,6 +1,7 @@
 """One image's objects in the pipeline's terms. This is where QuPath's frame becomes level-0 pixels, and back."""
 
 import math
+import re
 import uuid
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
@@ -27,6 +28,7 @@ from histolink.platforms.qupath.objects import (
     ImageData,
     PathObject,
 )
+from histolink.platforms.qupath.project import Entry
 from histolink.platforms.reconcile import Outcome, Plan
 from histolink.profile import Profile
 from histolink.regions import Region, is_ignored
@@ -55,6 +57,13 @@ _WORDS = {"marker": "Marker", "status": "Status", "flags": "Flags"}
 
 def has_regions(data: ImageData) -> bool:
     return bool((data.hierarchy.kinds <= CORE).any())
+
+
+def _is_reviewed(metadata: dict[str, str], tags: list[str]) -> bool:
+    """A lock does not count, since QuPath sets it by itself."""
+    stated = metadata.get("reviewed", "")
+    described = re.match(r"\s*reviewed\b", metadata.get("annotation_description", ""), re.IGNORECASE)
+    return bool(described) or stated.lower() in ("true", "yes", "1") or ("reviewed" in tags and not stated)
 
 
 class Image:
@@ -113,11 +122,21 @@ class Image:
         cores = [item for item in self.annotations.values() if item.kind == CORE]
         return cores, shapely.STRtree([core.roi.shape for core in cores])
 
+    def metadata_of(self, identity: str, entry: Entry) -> dict[str, str]:
+        """An annotation's, over its image's, with keys in lower case."""
+        own = self.annotations[self.rows[identity]].metadata
+        return entry.metadata | {key.lower(): value or "" for key, value in own.items()}
+
+    def reviewed(self, entry: Entry) -> list[str]:
+        """The ids of the regions that a person marked as reviewed."""
+        return [region.id for region in self.regions if _is_reviewed(self.metadata_of(region.id, entry), entry.tags)]
+
     def plan(
         self,
         chosen: Sequence[str],
         fingerprint: str | None = None,
         *,
+        reviewed: Collection[str] = (),
         profile: Profile | None = None,
         forget_deletions: bool = False,
     ) -> Plan:
@@ -129,6 +148,7 @@ class Image:
             self.regions,
             chosen,
             fingerprint,
+            reviewed=reviewed,
             profile=profile,
             forget_deletions=forget_deletions,
         )

@@ -1,6 +1,5 @@
 """`qupath pull`: a project's regions and corrected nuclei as a dataset folder, and its objects as GeoJSON."""
 
-import re
 from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 from pathlib import Path
@@ -8,8 +7,8 @@ from pathlib import Path
 import numpy as np
 
 from histolink.options import AnyPath, as_classes
-from histolink.platforms.present import label_of, meaning_of
-from histolink.platforms.pulling import labelled_zones, pull_into
+from histolink.platforms.present import is_no_nucleus, label_of, meaning_of
+from histolink.platforms.pulling import by_review, labelled_zones, pull_into
 from histolink.platforms.qupath.features import write_features
 from histolink.platforms.qupath.image import Image, has_regions
 from histolink.platforms.qupath.locate import Locator, file_name, open_entry
@@ -23,13 +22,6 @@ from histolink.runs import Run
 from histolink.slides.pixel_size import parse_mpp, pixel_size
 
 
-def _is_reviewed(metadata: dict[str, str], tags: list[str]) -> bool:
-    """A lock does not count, since QuPath sets it by itself."""
-    stated = metadata.get("reviewed", "")
-    described = re.match(r"\s*reviewed\b", metadata.get("annotation_description", ""), re.IGNORECASE)
-    return bool(described) or stated.lower() in ("true", "yes", "1") or ("reviewed" in tags and not stated)
-
-
 def _zones(image: Image, plan: Plan) -> Iterator[tuple[Zone, Labels]]:
     """Other tools' detections are used only where none is ours."""
     hierarchy = image.data.hierarchy
@@ -41,8 +33,9 @@ def _zones(image: Image, plan: Plan) -> Iterator[tuple[Zone, Labels]]:
     ):
         theirs = rows[others[zones == index]]
         theirs = theirs[(hierarchy.kinds[theirs] != TILE) & ("machine" not in labels.origins)]
+        theirs = theirs[np.array([not is_no_nucleus(name) for name in names[theirs]], bool)]
         classes = np.array([label_of(meaning_of(name), name) for name in names[theirs]], object)
-        extra = Labels(image.shapes(theirs), classes, np.full(len(theirs), "other tool", object))
+        extra = Labels(image.shapes(theirs), classes, np.full(len(theirs), "other tool", object), np.empty((0, 3)))
         yield zone, Labels(*map(np.concatenate, zip(extra, labels, strict=True)))
 
 
@@ -73,19 +66,20 @@ def _pull_image(
     with open_entry(entry, locator.find(entry)) as slide:
         mpp = pixel_size(slide.mpp, mpp)
         image, fields = Image(data, slide.bounds[:2], mpp), 0
-        for zone, labels in _zones(image, image.plan(classes)):
+        plan = image.plan(classes, reviewed=image.reviewed(entry))
+        for zone, labels in _zones(image, plan):
             annotation = image.annotations[image.rows[zone.region.id]]
-            metadata = entry.metadata | {key.lower(): value or "" for key, value in annotation.metadata.items()}
+            metadata = image.metadata_of(zone.region.id, entry)
             _add_readings(dataset, entry, zone.region.name, metadata.get("reader"), annotation.metadata)
             about = {
                 "group": zone.region.patient or entry.patient or file_name(entry),
                 "slide": entry.name,
                 "entry": entry.id,
                 "marker": image.ledger.marker if image.ledger else entry.metadata.get("marker"),
-                "reviewed": _is_reviewed(metadata, entry.tags),
                 "reader": metadata.get("reader"),
             }
-            fields += dataset.add_region(str(entry.id), slide, mpp, zone, labels, about)
+            for part, is_reviewed in by_review(plan, zone):
+                fields += dataset.add_region(str(entry.id), slide, mpp, part, labels, about | {"reviewed": is_reviewed})
     return f"{objects}, {fields} fields"
 
 

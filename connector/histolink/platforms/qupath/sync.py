@@ -98,7 +98,14 @@ class _Sync:
             profile, why = choose_profile(options, name, marker, earlier, image.ledger)
             settings = replace(options.settings, marker=marker, profile=with_project_stains(profile, data.stains))
             nuclei = settings.nuclei_fingerprint(content_mark(path), slide, options.engine)
-            plan = image.plan(settings.roi_classes, nuclei, profile=profile, forget_deletions=self._forget_deletions)
+            plan = image.plan(
+                settings.roi_classes,
+                nuclei,
+                reviewed=image.reviewed(entry),
+                profile=profile,
+                forget_deletions=self._forget_deletions,
+            )
+            plan.check_marker(marker)
             yield _Planned(
                 slide,
                 image,
@@ -153,7 +160,10 @@ class _Sync:
             image, plan = planned.image, planned.plan
             if not plan.has_work:
                 return nothing_to_do(image.regions)
-            inputs = partial(fingerprint, planned.nuclei_fingerprint, planned.settings, planned.patient, key)
+            # An image's own reviewed mark is in the project file, which the data file's digest does not cover.
+            inputs = partial(
+                fingerprint, planned.nuclei_fingerprint, planned.settings, planned.patient, key, sorted(plan.reviewed)
+            )
             if not self._forget_deletions and (record := results.current(key, inputs(data.digest))):
                 return record | {"outcome": "unchanged", "notes": record["notes"] + planned.profile_notes}
             results.check_slide_is_ours(key)
