@@ -3,11 +3,15 @@
 import argparse
 import csv
 import os
+import shutil
 import subprocess
 import sys
 import time
+from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
+
+from histolink.dataset import Field
 
 
 class Usage(NamedTuple):
@@ -38,3 +42,15 @@ def histolink(*arguments: object) -> Usage:
 def read_csv(path: Path) -> list[dict[str, str]]:
     with path.open(newline="", encoding="utf-8") as lines:
         return list(csv.DictReader(lines))
+
+
+def subset(fields: Sequence[Field], folder: Path) -> Path:
+    """A dataset folder of these fields, with no splits."""
+    for part in ("images", "labels"):
+        (folder / part).mkdir(parents=True, exist_ok=True)
+    for field in fields:
+        shutil.copyfile(field.image_path, folder / "images" / field.image_path.name)
+        shutil.copyfile(field.folder / "labels" / f"{field.name}.png", folder / "labels" / f"{field.name}.png")
+    rows = [f"{field.name},{field.group},{field.mpp}" for field in fields]
+    (folder / "manifest.csv").write_text("\n".join(["name,group,mpp", *rows]), encoding="utf-8")
+    return folder

@@ -12,7 +12,7 @@ from pyarrow import parquet
 
 from common import Usage, histolink, measured, parser, read_csv
 from histolink.agreement.matching import match_points
-from histolink.learn.crops import random_batch
+from histolink.learn.crops import WIDE, random_batch
 from histolink.learn.recipe import training_examples
 from histolink.slides.opening import open_slide
 from histolink.slides.view import View
@@ -41,7 +41,7 @@ def prepare(data: Path, work: Path, reference_python: str) -> None:
             np.save(work / "pixels.npy", view.read(view.extent, np.full(3, 255.0)))
         Image.fromarray(block[:512, :512]).save(work / "field.png")
     if not (work / "stardist" / "thresholds.json").exists():
-        crops = random_batch(np.random.default_rng(0), training_examples(data), 2000)
+        crops = random_batch(np.random.default_rng(0), training_examples(data), 2000, 0.5, WIDE)
         np.savez(work / "crops.npz", pixels=crops.pixels, labels=crops.labels)
         measured(reference_python, _REFERENCE, "train", work)
 

@@ -10,6 +10,9 @@ if TYPE_CHECKING:
     from histolink.batch import prelabel
     from histolink.demonstration import demo
     from histolink.learn.calibration import calibrate
+    from histolink.learn.evaluation import Evaluation, evaluate
+    from histolink.learn.stardist_export import export
+    from histolink.learn.training import Training, train
     from histolink.platforms.cytomine.check import cytomine_check
     from histolink.platforms.cytomine.pull import cytomine_pull
     from histolink.platforms.cytomine.sync import cytomine_sync
@@ -24,30 +27,40 @@ if TYPE_CHECKING:
 __version__ = "0.1.0"
 __all__ = [
     "Agreement",
+    "Evaluation",
     "HistolinkError",
     "InputError",
     "Profile",
     "Run",
     "Score",
     "SlideError",
+    "Training",
     "agree",
     "calibrate",
     "cytomine_check",
     "cytomine_pull",
     "cytomine_sync",
     "demo",
+    "evaluate",
+    "export",
     "prelabel",
     "qupath_create",
     "qupath_pull",
     "qupath_sync",
     "rescore",
     "score_counts",
+    "train",
 ]
 
 # Imported on first use, so that `histolink --help` loads no numerical library.
 _HOMES = {
     "Agreement": "agreement.study",
     "agree": "agreement.study",
+    "Training": "learn.training",
+    "train": "learn.training",
+    "export": "learn.stardist_export",
+    "Evaluation": "learn.evaluation",
+    "evaluate": "learn.evaluation",
     "calibrate": "learn.calibration",
     "Profile": "profile",
     "Run": "runs",

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 
 import numpy as np
+import shapely
 
 from histolink.arrays import Array
 
@@ -26,7 +27,7 @@ _SIZES = ("area_um2", "confidence", "sharpness")
 _STAINS = ("dab", "dab_published", "dab_nucleus", "dab_around", "haematoxylin")
 READINGS = _SIZES + _STAINS
 """The measurements that a platform keeps for us. Stored records depend on their order."""
-_VERTICES = 32
+VERTICES = 32
 
 
 def areas_and_centres(outlines: Array) -> tuple[Array, Array]:
@@ -37,6 +38,25 @@ def areas_and_centres(outlines: Array) -> tuple[Array, Array]:
     cross = here[..., 0] * there[..., 1] - here[..., 1] * there[..., 0]
     doubled = cross.sum(axis=1)
     return abs(doubled) / 2, origin[:, 0] + np.einsum("nv,nvc->nc", cross, here + there) / (3 * doubled[:, None])
+
+
+def _along_rims(polygons: Array) -> Array:
+    points, owners = shapely.get_coordinates(shapely.get_exterior_ring(polygons), return_index=True)
+    walked = np.append(0, np.cumsum(np.linalg.norm(np.diff(points, axis=0), axis=1) + np.diff(owners)))
+    ends = walked[np.searchsorted(owners, np.arange(len(polygons)), "right") - 1]
+    starts = walked[np.searchsorted(owners, np.arange(len(polygons)))]
+    places = np.linspace(starts, ends, VERTICES, endpoint=False, axis=1)
+    return np.stack([np.interp(places, walked, along) for along in points.T], axis=2)
+
+
+def resampled(shapes: Array) -> Array:
+    """Outlines with `VERTICES` evenly spaced points. One in parts, or that would cross itself, is its convex hull."""
+    if not len(shapes):
+        return np.empty((0, VERTICES, 2))
+    outlines = _along_rims(np.where(shapely.get_type_id(shapes) == 3, shapes, shapely.convex_hull(shapes)))
+    if (crossed := ~shapely.is_valid(shapely.polygons(outlines.round(2)))).any():
+        outlines[crossed] = _along_rims(shapely.convex_hull(shapes[crossed]))
+    return outlines
 
 
 @dataclass(frozen=True)
@@ -63,7 +83,7 @@ class Cells:
     @classmethod
     def none(cls, *, has_stains: bool) -> "Cells":
         return cls.unmeasured(
-            np.empty((0, _VERTICES, 2)), np.empty((0, 2)), np.empty(0, np.uint8), has_stains=has_stains
+            np.empty((0, VERTICES, 2)), np.empty((0, 2)), np.empty(0, np.uint8), has_stains=has_stains
         )
 
     @classmethod

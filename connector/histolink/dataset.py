@@ -1,4 +1,4 @@
-"""A dataset folder: `manifest.csv`, `images/`, `labels/` and optional `classes/` and `areas/`."""
+"""A dataset folder: `manifest.csv`, `images/`, `labels/` and optional `classes/`, `areas/` and `deleted/`."""
 
 import math
 from collections.abc import Iterator
@@ -91,6 +91,8 @@ class Field:
     image_path: Path
     marker: str = ""
     is_reviewed: bool = False
+    is_unreviewed: bool = False
+    """The manifest says so, or it was pulled without the mark. Then a place with no label may still hold a nucleus."""
     slide: str = ""
     entry: str = ""
     """The slide's number on the platform that it was pulled from."""
@@ -119,6 +121,14 @@ class Field:
     def labelled_area(self) -> Array:
         path = self.folder / "areas" / f"{self.name}.png"
         return self._map(path) > 0 if path.exists() else np.ones(self._shape(), bool)
+
+    def deleted(self) -> Array:
+        """The x, y and radius of each detection that a person removed."""
+        path, discs = self.folder / "deleted" / f"{self.name}.csv", []
+        for number, row in _rows(path, "x", "y", "radius") if path.exists() else []:
+            with _at(path, number):
+                discs.append([_number(row, column) for column in ("x", "y", "radius")])
+        return np.array(discs).reshape(-1, 3)
 
     def _is_truth(self, origins: list[str]) -> Array:
         return np.array([self.is_reviewed or origin not in _MACHINE_MADE for origin in origins], bool)
@@ -175,12 +185,13 @@ def _field(folder: Path, row: _Row, images: dict[str, list[Path]]) -> Field:
     return Field(
         folder,
         found[0].stem,
-        row.get("split", "none"),
+        row.get("split", "none").lower(),
         _text(row, "group"),
         mpp,
         found[0],
         marker=row.get("marker", ""),
         is_reviewed=reviewed in _YES,
+        is_unreviewed=reviewed not in _YES and bool(reviewed or "entry" in row),
         # `pull` puts an apostrophe before a name that a spreadsheet would run as a formula.
         slide=row.get("slide", "").removeprefix("'"),
         entry=row.get("entry", ""),

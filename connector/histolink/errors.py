@@ -1,5 +1,8 @@
 """Every error that histolink raises on purpose. Messages name the cause and, where there is one, the fix."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 
 class HistolinkError(Exception):
     """Base of all histolink errors."""
@@ -22,3 +25,12 @@ class MissingExtraError(HistolinkError, ImportError):
 
     def __init__(self, purpose: str, extra: str) -> None:
         super().__init__(f'{purpose} needs the {extra} extra: run pip install ".[{extra}]" in the source folder')
+
+
+@contextmanager
+def needing(purpose: str, extra: str) -> Iterator[None]:
+    """Import an extra's packages within this."""
+    try:
+        yield
+    except ModuleNotFoundError as error:
+        raise MissingExtraError(purpose, extra) from error

@@ -19,7 +19,7 @@ from histolink.platforms.slides_table import Entry, read_slides_table
 from histolink.profile import load_profiles
 from histolink.segment.loading import load_engine
 from histolink.slides.pixel_size import parse_mpp
-from histolink.slides.tiling import DEFAULT_TILE, check_tile
+from histolink.slides.tiling import check_tile
 
 AnyPath: TypeAlias = str | os.PathLike[str]
 
@@ -32,8 +32,9 @@ class AnalysisOptions(TypedDict, total=False):
     mpp: str | float | Sequence[float] | None
     profile: AnyPath
     slides_table: AnyPath | None
-    engine: str
+    engine: str | None
     model: AnyPath | None
+    model_mpp: str | float | None
     tile_size: int
     workers: int | None
     progress: bool
@@ -60,15 +61,16 @@ class Options:
             raise InputError(f"--workers must be 1 or more, not {workers}")
         self.settings = Settings(
             mpp=None if (mpp := given.get("mpp")) is None else parse_mpp(mpp),
-            tile=given.get("tile_size", DEFAULT_TILE),
+            tile=given.get("tile_size"),
             roi_classes=as_classes(given.get("roi_classes", ())),
         )
         """Lacks the marker and profile, which differ by slide."""
-        check_tile(self.settings.tile)
+        if self.settings.tile is not None:
+            check_tile(self.settings.tile)
         self._marker = None if (marker := given.get("marker")) is None else parse_marker(marker)
         self._profiles = load_profiles(given.get("profile", "default"))
         self._entries = {} if (table := given.get("slides_table")) is None else read_slides_table(Path(table), slides)
-        self.engine = load_engine(given.get("engine", "builtin"), given.get("model"))
+        self.engine = load_engine(given.get("engine"), given.get("model"), given.get("model_mpp"))
 
     def entry(self, slide: Path) -> Entry:
         """The slide's row of the table, with its gaps filled from the other options."""
@@ -82,7 +84,12 @@ class Options:
     def describe(self, **more: object) -> dict[str, Any]:
         """For `run.json`."""
         engine = self.engine
-        settings = {**self._given, **more, "tile_size": self.settings.tile, "workers": self.workers}
+        settings = {
+            **self._given,
+            **more,
+            "tile_size": self.settings.tile or engine.tiling.side,
+            "workers": self.workers,
+        }
         return {
             "settings": {
                 name: value if isinstance(value, int | float | None) else str(value) for name, value in settings.items()

@@ -5,6 +5,7 @@ import math
 from collections.abc import Generator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -21,13 +22,14 @@ from histolink.parallel import ordered_map
 from histolink.profile import Profile
 from histolink.progress import area_bar
 from histolink.regions import DrawnRegions, Region, TissuePieces, WholeField, Zoning
-from histolink.segment.engine import Engine
+from histolink.segment.engine import Detector, Engine, Survey
+from histolink.segment.seams import SLACK, Seams
 from histolink.slides.light import balance
 from histolink.slides.overview import channel_range, read_overview
 from histolink.slides.pixel_size import is_believable, pixel_size
 from histolink.slides.slide import Box, Slide
 from histolink.slides.stains import DAB, Stains, estimate_haematoxylin, wrong_stain
-from histolink.slides.tiling import DEFAULT_TILE, HALO, plan_tiles
+from histolink.slides.tiling import ALIGNMENT, plan_tiles, with_context
 from histolink.slides.tissue import Tissue
 from histolink.slides.view import View
 from histolink.tally import Row, Tally
@@ -38,7 +40,8 @@ LARGEST_FIELD_MM2 = 4.0
 MEASURING = ("white", "haematoxylin", "dab")
 """The profile's settings that act on pixels. The others can be applied to stored measurements."""
 
-_PATCHES, _PATCH_SIDE = 64, 128
+_PATCHES, _PATCH_UM = 64, 64
+_SAMPLED_PIXELS = 4_000_000
 _INK_DARKNESS = 90
 _STAIN_ADVICE = "use --marker none for outlines, or set check_stain = false in a profile if it is DAB"
 
@@ -50,7 +53,8 @@ class Settings:
     marker: str = OUTLINES_ONLY
     profile: Profile = field(default_factory=Profile)
     mpp: tuple[float, float] | None = None
-    tile: int = DEFAULT_TILE
+    tile: int | None = None
+    """None leaves it to the engine."""
     roi_classes: tuple[str, ...] = ()
     all_tumour: bool = False
     field_is_tumour: bool = True
@@ -105,6 +109,14 @@ class Batch(NamedTuple):
     zones: Array
 
 
+class Tile(NamedTuple):
+    core: Box
+    cells: Cells
+    box: Box
+    """What was read, which `logits` spans."""
+    logits: Array
+
+
 def _shortened_to(outlines: Array, anchors: Array, bounds: Box) -> Array:
     """Pull vertices in along their rays. Unlike clamping, that cannot make an outline cross itself."""
     rays = outlines - anchors[:, None]
@@ -125,17 +137,23 @@ class Analysis:
         settings: Settings,
         workers: int,
         stains: Stains | None = None,
+        detector: Detector | None = None,
     ) -> None:
-        """`stains` are those that an earlier survey found with these settings, which spares running the model."""
+        """`stains` are those that an earlier survey found with these settings, which spares running the model.
+
+        `detector` is for a picture cut from a slide, and is normalised by that slide.
+        """
         self.slide, self.settings = slide, settings
         self.engine, self._workers = engine, workers
         self.mpp = pixel_size(slide.mpp, settings.mpp)
-        self.view = View(slide, self.mpp, engine.mpp)
+        self.view = View(slide, self.mpp, engine.mpp or min(self.mpp))
+        self._side = (settings.tile or engine.tiling.side) // ALIGNMENT * ALIGNMENT
         self.overview = read_overview(slide, self.mpp, workers)
         self._white = np.array(settings.profile.white or self.overview.white)
         self._tissue = Tissue(self.overview, self._white)
         area_mm2 = slide.bounds.width * slide.bounds.height * math.prod(self.mpp) / 1e6
         self._is_field = slide.is_plain and area_mm2 <= LARGEST_FIELD_MM2
+        self._detect = detector or engine.detector(Survey(self._white, math.sqrt(self.view.mpp.prod()), self._colours))
         self.stains = stains or self._stains()
         self.set_regions(regions, settings.roi_classes)
 
@@ -163,24 +181,31 @@ class Analysis:
             raise UnsuitableSlideError(f"{reason}: {_STAIN_ADVICE}")
         return stains
 
-    def _cellular_patches(self) -> list[Pixels]:
-        """Samples from across the slide, less those of pen: it has no nuclei, or no light between them."""
+    @cached_property
+    def _patches(self) -> list[Pixels]:
+        """Samples from across the slide."""
         extent = self.view.extent
-        if extent.width * extent.height < _PATCHES * _PATCH_SIDE**2:
-            corners = [
-                (box.left // _PATCH_SIDE * _PATCH_SIDE, box.top // _PATCH_SIDE * _PATCH_SIDE)
-                for box in extent.split(_PATCH_SIDE)
-            ]
+        side = max(round(_PATCH_UM / self.view.mpp[0] / ALIGNMENT), 2) * ALIGNMENT
+        if extent.width * extent.height < _PATCHES * side**2:
+            corners = [(box.left // side * side, box.top // side * side) for box in extent.split(side)]
         else:
-            corners = (self._tissue.spread_points(_PATCHES) / self.view.scale - _PATCH_SIDE / 2).astype(int).tolist()
+            corners = (self._tissue.spread_points(_PATCHES) / self.view.scale - side / 2).astype(int).tolist()
+        return list(ordered_map(self.read, [Box(x, y, x + side, y + side) for x, y in corners], self._workers))
 
-        def examine(corner: Sequence[int]) -> tuple[Pixels, bool, bool]:
-            pixels = self.read(Box(corner[0], corner[1], corner[0] + _PATCH_SIDE, corner[1] + _PATCH_SIDE))
-            balanced = balance(pixels, self._white)
-            is_inked = np.mean(channel_range(balanced)[0] < _INK_DARKNESS) > 0.4
-            return pixels, len(self.engine.detect(balanced).anchors) >= 3, bool(is_inked)
+    def _colours(self) -> Array:
+        """A small picture is taken whole, as the engines' own packages would take it."""
+        extent = self.view.extent
+        pictures = [self.read(extent)] if extent.width * extent.height <= _SAMPLED_PIXELS else self._patches
+        return np.concatenate([picture.reshape(-1, 3) for picture in pictures] or [self._white[None].astype(np.uint8)])
 
-        examined = list(ordered_map(examine, corners, self._workers))
+    def _cellular_patches(self) -> list[Pixels]:
+        """The samples, less those of pen: it has no nuclei, or no light between them."""
+
+        def examine(pixels: Pixels) -> tuple[Pixels, bool, bool]:
+            is_inked = np.mean(channel_range(balance(pixels, self._white))[0] < _INK_DARKNESS) > 0.4
+            return pixels, len(self._detect(pixels).anchors) >= 3, bool(is_inked)
+
+        examined = list(ordered_map(examine, self._patches, self._workers))
         cellular = [(pixels, is_inked) for pixels, has_nuclei, is_inked in examined if has_nuclei]
         clear = [pixels for pixels, is_inked in cellular if not is_inked]
         # Dense stain is as dark as ink, but it is on most of the tissue.
@@ -196,10 +221,11 @@ class Analysis:
             )
         return TissuePieces(self._tissue, is_tumour=settings.all_tumour)
 
-    def _analyse_tile(self, core: Box) -> Cells:
-        box, view = core.grown(HALO), self.view
+    def _analyse_tile(self, core: Box) -> Tile:
+        view, tiling = self.view, self.engine.tiling
+        box = with_context(core, tiling.halo, None if tiling.is_exact else view.extent)
         pixels = self.read(box)
-        anchors, outlines, confidence = self.engine.detect(balance(pixels, self._white))
+        anchors, outlines, confidence, logits = self._detect(pixels)
         colours = measure_colours(pixels, outlines, anchors, self.stains, math.sqrt(view.mpp.prod()))
         if self.settings.marker == OUTLINES_ONLY:
             measurements = {"sharpness": colours.sharpness.astype(np.float32)}
@@ -210,7 +236,8 @@ class Analysis:
 
         measurements["origin"] = np.full(len(anchors), MACHINE, np.uint8)
         anchors = anchors + np.array(box[:2], float)
-        owned = core.holds(anchors) & self.slide.bounds.holds(anchors * view.scale, margin=0.25)
+        owned = core.grown(0 if tiling.is_exact else SLACK).holds(anchors)
+        owned &= self.slide.bounds.holds(anchors * view.scale, margin=0.25)
         outlines = (outlines[owned] + np.array(box[:2], float)) * view.scale
         if box.within(view.extent.grown(-1)) != box:
             outlines = _shortened_to(outlines, anchors[owned] * view.scale, self.slide.bounds)
@@ -220,22 +247,31 @@ class Analysis:
         cells = Cells(
             outlines, centres, classes[owned], sizes | {name: values[owned] for name, values in measurements.items()}
         )
-        return cells if self._is_field else cells[self._tissue.piece_at(centres) > 0]
+        return Tile(core, cells if self._is_field else cells[self._tissue.piece_at(centres) > 0], box, logits)
 
-    def nuclei(self, wanted: shapely.Geometry | None, progress: str | None = None) -> Tiles:
+    def tiles(self, wanted: shapely.Geometry | None, progress: str | None = None) -> Generator[Tile, None, None]:
         """Stream the nuclei in and just around `wanted`, while later tiles are read and segmented.
 
         `progress` labels a progress bar.
         """
-        tiles = plan_tiles(self.view, self.settings.tile, None if self._is_field else self._tissue, wanted)
+        tiles = plan_tiles(self.view, self._side, None if self._is_field else self._tissue, wanted)
         pixels = sum(core.width * core.height for core in tiles)
         with (
             area_bar(progress, pixels, float(self.view.mpp.prod()) / 1e6) as bar,
             closing(ordered_map(self._analyse_tile, tiles, self._workers)) as results,
         ):
-            for core, cells in zip(tiles, results, strict=True):
-                yield core, cells
+            seams = Seams(self._side)
+            for tile in results:
+                core, cells = tile.core, tile.cells
+                if not self.engine.tiling.is_exact:
+                    radii = np.sqrt(cells.measurements["area_um2"] / self.view.mpp.prod() / np.pi)
+                    cells = cells[seams.first_seen(core, cells.centres / self.view.scale, radii)]
+                yield tile._replace(cells=cells)
                 bar.update(core.width * core.height)
+
+    def nuclei(self, wanted: shapely.Geometry | None, progress: str | None = None) -> Tiles:
+        with closing(self.tiles(wanted, progress)) as tiles:
+            yield from ((tile.core, tile.cells) for tile in tiles)
 
     def count(self, core: Box, cells: Cells) -> Batch:
         """Add nuclei to the scores, and return those that lie in a zone."""
@@ -246,7 +282,7 @@ class Analysis:
 
     def as_tiles(self, cells: Cells) -> Tiles:
         """Nuclei that are already known, grouped as `nuclei` would stream them."""
-        side = self.settings.tile
+        side = self._side
         columns, rows = (cells.centres / self.view.scale // side).astype(np.int64).T
         order = np.lexsort([columns, rows])
         starts = np.flatnonzero(np.diff(columns[order]) | np.diff(rows[order])) + 1

@@ -9,10 +9,14 @@ from tqdm import tqdm
 _Item = TypeVar("_Item")
 
 
+def refresh_seconds() -> float:
+    """A log file gets an update now and then, not a flood."""
+    return 0.2 if sys.stderr.isatty() else 5
+
+
 def area_bar(label: str | None, pixels: int, pixel_mm2: float) -> Any:
     """Advances by pixels and shows mm² and time left. Without a label it shows nothing."""
-    # A log file gets an update now and then, not a flood.
-    interval = 0.2 if sys.stderr.isatty() else 5
+    interval = refresh_seconds()
     return tqdm(
         desc=label,
         total=pixels or 1,

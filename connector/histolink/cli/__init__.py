@@ -6,7 +6,7 @@ import sys
 from collections.abc import Sequence
 
 from histolink import __version__
-from histolink.cli import agree, calibrate, cytomine, demo, prelabel, qupath, rescore
+from histolink.cli import agree, calibrate, cytomine, demo, evaluate, prelabel, qupath, rescore, train
 from histolink.cli.console import ConsoleHandler
 from histolink.errors import HistolinkError, SlideError
 
@@ -19,7 +19,7 @@ def _parser() -> argparse.ArgumentParser:
     )
     parser.add_argument("--version", action="version", version=f"histolink {__version__}")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
-    for command in (demo, prelabel, qupath, cytomine, agree, calibrate, rescore):
+    for command in (demo, prelabel, qupath, cytomine, agree, calibrate, rescore, train, evaluate):
         command.add_to(commands)
     return parser
 
@@ -42,10 +42,10 @@ def main(arguments: Sequence[str] | None = None) -> int:
         print(f"histolink: {error}", file=sys.stderr)
         return 1 if isinstance(error, SlideError) else 2
     except OSError as error:
-        print(f"histolink: stopped: {error}. Finished slides are kept; run again to go on.", file=sys.stderr)
+        print(f"histolink: stopped: {error}. Finished work is kept; run again to go on.", file=sys.stderr)
         return 1
     except KeyboardInterrupt:
-        print("histolink: interrupted. Finished slides are kept; run again to go on.", file=sys.stderr)
+        print("histolink: interrupted. Finished work is kept; run again to go on.", file=sys.stderr)
         return 130
     finally:
         log.removeHandler(handler)

@@ -4,6 +4,10 @@ import argparse
 from collections.abc import Callable
 from typing import Any
 
+import histolink
+
+ENGINES = "builtin|stardist|cellpose|bunet"
+
 
 def add_command(commands: Any, name: str, summary: str, run: Callable[..., int]) -> argparse.ArgumentParser:
     """`run` gets the options as keywords, and `progress`; it returns the exit status."""
@@ -11,6 +15,16 @@ def add_command(commands: Any, name: str, summary: str, run: Callable[..., int])
     parser.add_argument("-q", "--quiet", action="store_true", help="print only warnings and errors")
     parser.set_defaults(run=run)
     return parser
+
+
+def succeeding(function: str) -> Callable[..., int]:
+    """The `run` of a command whose Python function prints its own outcome, and either finishes or raises."""
+
+    def run(**options: Any) -> int:
+        getattr(histolink, function)(**options)
+        return 0
+
+    return run
 
 
 def add_roi_class(parser: argparse.ArgumentParser) -> None:
@@ -28,6 +42,20 @@ def add_mpp(parser: Any) -> None:
     parser.add_argument("--mpp", help="µm per pixel, as in 0.25 or 0.25x0.5; overrides the stated size")
 
 
+def add_model_options(parser: Any, model_help: str) -> None:
+    parser.add_argument(
+        "--engine", metavar=ENGINES, help="what finds the nuclei (default: the model's own, or builtin)"
+    )
+    parser.add_argument("--model", metavar="NAME_OR_PATH", help=model_help)
+    add_model_mpp(parser)
+
+
+def add_model_mpp(parser: Any) -> None:
+    parser.add_argument(
+        "--model-mpp", metavar="MPP", help="the µm per pixel that the model works at (default: its own)"
+    )
+
+
 def add_analysis_options(parser: argparse.ArgumentParser) -> None:
     """Options that are not given are left out, so that their defaults live in the Python API alone."""
     group = parser.add_argument_group("analysis", argument_default=argparse.SUPPRESS)
@@ -36,7 +64,6 @@ def add_analysis_options(parser: argparse.ArgumentParser) -> None:
     add_mpp(group)
     add("--profile", help="default, published, or a TOML file of settings for each marker")
     add("--slides-table", metavar="TABLE", help="CSV or xlsx with the columns slide, patient, marker, profile")
-    add("--engine", metavar="builtin", help="what finds the nuclei")
-    add("--model", metavar="NAME_OR_PATH", help="a model folder in place of the shipped model")
-    add("--tile-size", type=int, metavar="PIXELS", help="changes speed and memory, not results")
+    add_model_options(group, "a model folder or file, or the name of a published model")
+    add("--tile-size", type=int, metavar="PIXELS", help="changes speed and memory")
     add("--workers", type=int, metavar="N", help="threads (default: one for each core, up to 8)")

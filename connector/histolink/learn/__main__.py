@@ -3,19 +3,19 @@
 import argparse
 from pathlib import Path
 
-from histolink.errors import HistolinkError, MissingExtraError
+from histolink.errors import HistolinkError, needing
+from histolink.learn.loop import Budget, Loop
 from histolink.learn.recipe import STEPS, training_examples
+from histolink.learn.record import Record, read_record
+from histolink.learn.trainer import SCRATCH_MPP, Course
 
 
 def reproduce(data: Path, output: Path, steps: int) -> None:
-    try:
-        from histolink.learn.export import export
-        from histolink.learn.training import train
-    except ModuleNotFoundError as error:
-        raise MissingExtraError("training", "learn") from error
-    examples = training_examples(data)
+    with needing("training", "learn"):
+        from histolink.learn.builtin_trainer import BuiltinTrainer
+    trainer = BuiltinTrainer(Course(training_examples(data), None, SCRATCH_MPP))
     output.mkdir(parents=True, exist_ok=True)
-    export(train(examples, steps, output / "checkpoint.pt"), examples, output)
+    Loop(trainer, output, read_record(output) or Record()).run(Budget(steps=steps), 0, progress=True)
 
 
 if __name__ == "__main__":

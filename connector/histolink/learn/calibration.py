@@ -206,7 +206,9 @@ def calibrate(
     `histolink calibrate`; `profile` is the one to start from.
     """
     folder, path = Path(dataset), Path(output)
-    usable = {"marker", "profile", "progress"} | (set() if scores else {"engine", "model", "tile_size", "workers"})
+    usable = {"marker", "profile", "progress"} | (
+        set() if scores else {"engine", "model", "model_mpp", "tile_size", "workers"}
+    )
     if unusable := [name for name, value in options.items() if name not in usable and value is not None]:
         cause = "the results are already analysed" if scores else "the manifest describes the images"
         raise InputError(f"--{unusable[0].replace('_', '-')} does not apply, since {cause}")

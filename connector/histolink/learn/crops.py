@@ -1,7 +1,6 @@
-"""Random training crops with their StarDist targets."""
+"""Random training crops for the built-in network, with their StarDist targets."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import NamedTuple
 
 import cv2
@@ -9,38 +8,29 @@ import numpy as np
 from numpy.random import Generator
 
 from histolink.arrays import Array, Pixels, kernel
-from histolink.dataset import Field
-from histolink.learn.restain import blur, clouds, log_uniform, restain, to_density, to_light, wobble
+from histolink.learn.examples import FINE, OFF_FIELD, Example, pick, random_sight
+from histolink.learn.restain import blur, clouds, log_uniform, restain, to_density, to_light
 from histolink.segment.stars import DIRECTIONS, RAYS
-from histolink.slides.light import BALANCED_WHITE, balance, estimate_white
+from histolink.slides.light import BALANCED_WHITE
 
-MPP = 0.5
 GRID = 2
 SIDE = 128
-_LABEL_ZOOM = 2
-_RESTAINED_SHARE = 0.55
 
 
-@dataclass(frozen=True)
-class Example:
-    """A field balanced to its white, with its labels, ready to be cropped."""
+class Variety(NamedTuple):
+    """How far crops stray from the fields that they are cut from."""
 
-    pixels: Pixels
-    labels: Array
-    mpp: float
-    is_he: bool
-    weight: float
+    restained_he: float
+    restained_ihc: float
+    """The shares that are redrawn with invented IHC stains."""
+    altered: float
+    """The share of the rest whose stains and optics are changed."""
 
-    @classmethod
-    def of(cls, field: Field, *, is_he: bool, weight: float, label_shift: float = 0.0) -> "Example":
-        """`weight` is the relative chance of a crop per unit area; `label_shift` moves labels down and right."""
-        pixels = field.pixels()
-        white = estimate_white(cv2.blur(pixels, (5, 5))[::4, ::4].reshape(-1, 3))
-        shift = np.array([[1, 0, label_shift], [0, 1, label_shift]], np.float32)
-        flags = cv2.INTER_CUBIC | cv2.WARP_INVERSE_MAP
-        pixels = cv2.warpAffine(pixels, shift, pixels.shape[1::-1], flags=flags, borderMode=cv2.BORDER_REPLICATE)
-        area = pixels.shape[0] * pixels.shape[1] * field.mpp**2
-        return cls(balance(pixels, white), field.instances(), field.mpp, is_he, weight * area)
+
+WIDE = Variety(0.55, 0, 1)
+"""For a model that must work in any laboratory."""
+NARROW = Variety(0.15, 0.15, 0.5)
+"""For one laboratory. The invented stains keep a model from forgetting what its corrections do not show."""
 
 
 @kernel
@@ -80,34 +70,6 @@ def star_targets(labels: Array, step: int) -> tuple[Array, Array]:
     return centredness, rays
 
 
-def _warp(rng: Generator, example: Example, zoom: float) -> tuple[Array, Array, Array]:
-    """A turned, stretched crop, its labels, and which of its pixels lie on the field."""
-    height, width = example.labels.shape
-    upright = rng.random() < 0.4
-    angle = rng.integers(4) * np.pi / 2 if upright else rng.uniform(0, 2 * np.pi)
-    stretch = log_uniform(rng, 0.87, 1.15)
-    turn = np.array([[np.cos(angle), -np.sin(angle)], [np.sin(angle), np.cos(angle)]])
-    linear = turn @ np.diag([stretch * rng.choice([-1, 1]), 1 / stretch]) * MPP / example.mpp / zoom / _LABEL_ZOOM
-    side = SIDE * _LABEL_ZOOM
-    # Upright crops often run off the field, as tiles do at the edge of a picture.
-    margin = min(side * np.abs(linear).max() * (0.25 if upright else 0.55), width / 2, height / 2)
-    centre = rng.uniform([margin, margin], [width - margin, height - margin])
-    matrix = np.column_stack([linear, centre - linear @ np.full(2, side / 2)])
-    source = cv2.transform(wobble(rng, side, rng.uniform(16, 40), 0 if upright else rng.uniform(0, 2.5)), matrix)
-
-    def warped(picture: Array, interpolation: int, border: int) -> Array:
-        return cv2.remap(picture, source, None, interpolation, None, border)
-
-    border = cv2.BORDER_CONSTANT if upright else cv2.BORDER_REFLECT
-    pixels = warped(example.pixels, cv2.INTER_LINEAR, cv2.BORDER_REFLECT)
-    on_field = warped(np.ones((height, width), np.uint8), cv2.INTER_NEAREST, border)
-    return (
-        cv2.resize(pixels, (SIDE, SIDE), interpolation=cv2.INTER_AREA),
-        warped(example.labels, cv2.INTER_NEAREST, border),
-        on_field[::_LABEL_ZOOM, ::_LABEL_ZOOM] > 0,
-    )
-
-
 def _vary_stain(rng: Generator, density: Array) -> Array:
     mixing = (np.eye(3) + rng.normal(0, 0.07, (3, 3))) * log_uniform(rng, 0.55, 1.45)
     return cv2.transform(density, mixing)
@@ -145,24 +107,26 @@ class Crops(NamedTuple):
     centredness: Array
     rays: Array
     """In pixels."""
+    certainty: Array
     is_ihc: Array
 
 
-def random_crop(rng: Generator, example: Example) -> Crops:
-    restained = example.is_he and rng.random() < _RESTAINED_SHARE
+def random_crop(rng: Generator, example: Example, mpp: float, variety: Variety) -> Crops:
+    share = variety.restained_he if example.is_he else variety.restained_ihc
+    restained = example.is_complete and example.spots is None and rng.random() < share
     # Breast tumour nuclei are larger than most in the training sets.
     zoom = log_uniform(rng, 0.65, 1.9) if restained else log_uniform(rng, 0.8, 1.3)
-    pixels, labels, on_field = _warp(rng, example, zoom)
-    density = to_density(pixels)
-    density = restain(rng, density, labels) if restained else _vary_stain(rng, density)
-    pixels = _photograph(rng, to_light(density), roughness=0.6 if restained else 0.3).copy()
-    pixels[~on_field] = BALANCED_WHITE
-    centredness, rays = star_targets(labels, GRID * _LABEL_ZOOM)
+    pixels, labels, certainty = random_sight(rng, example, SIDE, mpp / zoom, fine_labels=True)
+    if restained or rng.random() < variety.altered:
+        density = to_density(pixels)
+        density = restain(rng, density, labels) if restained else _vary_stain(rng, density)
+        pixels = _photograph(rng, to_light(density), roughness=0.6 if restained else 0.3).copy()
+    pixels[certainty == OFF_FIELD] = BALANCED_WHITE
+    centredness, rays = star_targets(labels, GRID * FINE)
     is_ihc = np.array(restained or not example.is_he)
-    return Crops(pixels, labels[::_LABEL_ZOOM, ::_LABEL_ZOOM], centredness, rays / _LABEL_ZOOM, is_ihc)
+    return Crops(pixels, labels[::FINE, ::FINE], centredness, rays / FINE, certainty[::GRID, ::GRID], is_ihc)
 
 
-def random_batch(rng: Generator, examples: Sequence[Example], size: int) -> Crops:
-    weights = np.array([example.weight for example in examples])
-    chosen = rng.choice(len(examples), size, p=weights / weights.sum())
-    return Crops(*map(np.stack, zip(*(random_crop(rng, examples[index]) for index in chosen), strict=True)))
+def random_batch(rng: Generator, examples: Sequence[Example], size: int, mpp: float, variety: Variety) -> Crops:
+    crops = (random_crop(rng, example, mpp, variety) for example in pick(rng, examples, size))
+    return Crops(*map(np.stack, zip(*crops, strict=True)))

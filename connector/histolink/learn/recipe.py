@@ -1,28 +1,39 @@
 """What the shipped weights are trained on. `python -m histolink.learn DATA -o MODEL` runs it."""
 
+from dataclasses import replace
 from pathlib import Path
 
-from histolink.dataset import read_dataset
-from histolink.learn.crops import Example
+import cv2
+import numpy as np
+
+from histolink.agreement.cells import Notes
+from histolink.agreement.truth import labelled_fields
+from histolink.dataset import Field, read_dataset
+from histolink.learn.examples import Example, load_examples
 
 STEPS = 20_000
 
 
-def training_examples(data: Path) -> list[Example]:
+def training_fields(data: Path) -> list[Field]:
     """The fields that may train shipped weights. No development or test set is read here."""
-    # This copy of MoNuSeg's training labels lies half a pixel up and left of the nuclei.
-    examples = [
-        Example.of(field, is_he=True, weight=1 if field.mpp < 0.4 else 0.15, label_shift=0.5)
-        for field in read_dataset(data / "monuseg")
-        if field.split == "train"
+    return [
+        *(field for field in read_dataset(data / "monuseg") if field.split == "train"),
+        *(field for field in read_dataset(data / "tnbc") if field.group <= "patient08"),
+        *read_dataset(data / "pannuke_breast"),
+        *(field for field in read_dataset(data / "deepliif_ki67") if field.split == "train"),
     ]
-    examples += [
-        Example.of(field, is_he=True, weight=2) for field in read_dataset(data / "tnbc") if field.group <= "patient08"
-    ]
-    examples += [Example.of(field, is_he=True, weight=3) for field in read_dataset(data / "pannuke_breast")]
-    examples += [
-        Example.of(field, is_he=False, weight=2.5)
-        for field in read_dataset(data / "deepliif_ki67")
-        if field.split == "train"
-    ]
-    return examples
+
+
+def _weighted(field: Field) -> Example:
+    [example], source = load_examples(labelled_fields([field], Notes())), field.folder.name
+    weight = {"monuseg": 1 if field.mpp < 0.4 else 0.15, "tnbc": 2, "pannuke_breast": 3, "deepliif_ki67": 2.5}[source]
+    pixels = example.pixels
+    if source == "monuseg":
+        # This copy of MoNuSeg's training labels lies half a pixel up and left of the nuclei.
+        shift, flags = np.array([[1, 0, 0.5], [0, 1, 0.5]], np.float32), cv2.INTER_CUBIC | cv2.WARP_INVERSE_MAP
+        pixels = cv2.warpAffine(pixels, shift, pixels.shape[1::-1], flags=flags, borderMode=cv2.BORDER_REPLICATE)
+    return replace(example, pixels=pixels, weight=weight * example.weight, is_he=source != "deepliif_ki67")
+
+
+def training_examples(data: Path) -> list[Example]:
+    return [_weighted(field) for field in training_fields(data)]

@@ -1,87 +1,241 @@
-"""The training loop of the built-in network."""
+"""`train`: from dataset folders to a judged model folder."""
 
-from collections.abc import Sequence
+import hashlib
+import logging
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
-import torch
-from torch import Tensor
-from torch.nn import functional
-from tqdm import tqdm
+from filelock import FileLock, Timeout
 
-from histolink.arrays import Pixels
-from histolink.learn.crops import Example, random_batch
-from histolink.learn.network import RAY_UNIT, StarNet
-from histolink.slides.light import BALANCED_WHITE
+from histolink.agreement.cells import Notes
+from histolink.agreement.truth import Labelled, labelled_fields
+from histolink.dataset import read_dataset
+from histolink.errors import InputError, needing
+from histolink.learn.examples import load_examples
+from histolink.learn.loop import CHECKPOINTS, Budget, Loop
+from histolink.learn.record import Record, group_digest, groups_seen, read_record
+from histolink.learn.splits import Split, groups_of, split_fields
+from histolink.learn.trainer import SCRATCH_MPP, Course, Trainer
+from histolink.learn.verdict import counts_on, figures_of, judge, judging
+from histolink.options import AnyPath, as_paths
+from histolink.results.files import UNFINISHED, file_digest
+from histolink.segment.loading import Model, engine_for, engine_name, find_model
+from histolink.slides.pixel_size import parse_mpp
 
-INK_UNIT = 64.0
-_BATCH = 12
-_RATE = 4e-3
-_CHECKPOINT_EVERY = 500
+MOST_PIXELS = 800_000_000
+"""Training fields are held in memory, at six bytes a pixel."""
 
+_QUICK_MINUTES, _USUAL_MINUTES = 3.0, 30.0
+_CHECKED_MM2 = 0.3
+_SELECTS_BY = {"cellpose": "pixel_f1", "bunet": "pixel_f1"}
+"""The others' learning rate falls to nothing, so their last weights are their best."""
+_LOCK = ".histolink-lock"
 
-def to_ink(pixels: Pixels) -> Tensor:
-    """The network's input for a batch of balanced pictures: zero on glass, like its own padding."""
-    return (torch.from_numpy(pixels).permute(0, 3, 1, 2).float() - BALANCED_WHITE) / INK_UNIT
-
-
-def star_loss(logits: Tensor, rays: Tensor, true_centredness: Tensor, true_rays: Tensor, is_ihc: Tensor) -> Tensor:
-    logits = logits[:, 0].float()
-    entropy = functional.binary_cross_entropy_with_logits(logits, true_centredness, reduction="none")
-    # Only points near a centre can become a nucleus, so only their rays are trained.
-    central = true_centredness > 0.5
-    predicted, wanted = rays.permute(0, 2, 3, 1)[central].float() * RAY_UNIT, true_rays[central]
-    size = wanted.mean(dim=1) + 1
-    # Dividing by size makes a small nucleus count about as much as a large one.
-    weight = true_centredness[central] ** 2 / size
-    ray_error = ((predicted - wanted).abs().mean(dim=1) / size * weight).sum() / (weight.sum() + 1e-3)
-    # In IHC a missed nucleus is most often a pale negative one, and inflates the score, so it costs more.
-    miss_cost = 1 + true_centredness * torch.where(is_ihc, 1.3, 0.2)[:, None, None]
-    return (entropy * miss_cost).mean() + 0.6 * ray_error
+_log = logging.getLogger(__name__)
 
 
-def _as_matrix(weight: Tensor) -> Tensor:
-    """A view of a channels-last convolution weight, since Muon updates matrices only."""
-    return weight.permute(0, 2, 3, 1).flatten(1)
+@dataclass(frozen=True)
+class Training:
+    output: Path
+    is_better: bool | None
+    """Whether it beat its starting point; None if no group could be held out."""
+    verdict: str
+    held_out: list[str]
+    """The groups that judged it."""
+    figures: dict[str, float]
+    start_figures: dict[str, float]
+    steps: int
 
 
-def train(examples: Sequence[Example], steps: int, checkpoint: Path, seed: int = 0) -> StarNet:
-    """Train from scratch, or carry on from `checkpoint` where it exists."""
-    torch.manual_seed(seed)
-    device = "cuda" if torch.cuda.is_available() else "cpu"
-    half_precision = device == "cuda" or torch.cpu._is_avx512_bf16_supported()
-    network = StarNet().to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
-    hidden = [weight for weight in network.parameters() if weight.ndim == 4][1:-2]
-    matrices = [_as_matrix(weight.detach()) for weight in hidden]
-    others = [weight for weight in network.parameters() if all(weight is not other for other in hidden)]
-    optimisers = [
-        torch.optim.Muon(matrices, _RATE, weight_decay=0.05, adjust_lr_fn="match_rms_adamw"),
-        torch.optim.AdamW(others, _RATE, weight_decay=0.01),
-    ]
-    parts = [network, *optimisers]
-    done = 0
-    if checkpoint.exists():
-        done, states = torch.load(checkpoint, map_location=device)
-        for part, state in zip(parts, states, strict=True):
-            part.load_state_dict(state)
+def _trainer(engine: str, course: Course) -> Trainer:
+    with needing(f"training {engine}", engine if engine in ("stardist", "cellpose") else "learn"):
+        if engine == "stardist":
+            from histolink.learn.stardist_trainer import StarDistTrainer
 
-    progress = tqdm(range(done, steps), initial=done, total=steps, unit="step", mininterval=10)
-    for step in progress:
-        pixels, _, *targets = random_batch(np.random.default_rng([seed, step]), examples, _BATCH)
-        with torch.autocast(device, torch.bfloat16, enabled=half_precision):
-            outputs = network(to_ink(pixels).to(device))
-        loss = star_loss(*outputs, *(torch.from_numpy(target).to(device) for target in targets))
-        network.zero_grad()
-        loss.backward()
-        for matrix, weight in zip(matrices, hidden, strict=True):
-            matrix.grad = _as_matrix(weight.grad)
-        for optimiser in optimisers:
-            optimiser.param_groups[0]["lr"] = _RATE * min((step + 1) / 100, 1 - step / steps)
-            optimiser.step()
-        progress.set_postfix(loss=loss.item(), refresh=False)
-        if (step + 1) % _CHECKPOINT_EVERY == 0 or step + 1 == steps:
-            unfinished = checkpoint.with_suffix(".part")
-            torch.save((step + 1, [part.state_dict() for part in parts]), unfinished)
-            unfinished.replace(checkpoint)
-    trained: StarNet = network.cpu().eval()
-    return trained
+            return StarDistTrainer(course)
+        if engine == "cellpose":
+            from histolink.learn.cellpose_trainer import CellposeTrainer
+
+            return CellposeTrainer(course)
+        if engine == "bunet":
+            from histolink.learn.bunet_trainer import BUNetTrainer
+
+            return BUNetTrainer(course)
+        from histolink.learn.builtin_trainer import BuiltinTrainer
+
+        return BuiltinTrainer(course)
+
+
+def _starting_point(engine: str | None, model: AnyPath | None, mpp: str | float | None, scratch: bool) -> Model | None:
+    if scratch and model is not None:
+        raise InputError("--from-scratch and --model contradict each other")
+    if model is not None:
+        return find_model(engine, model, mpp)
+    try:
+        return None if scratch or engine == "bunet" else find_model(engine, None, mpp)
+    except InputError as error:
+        raise InputError(f"{error}; or train with --from-scratch") from error
+
+
+def _usable_fields(datasets: Sequence[Path]) -> list[Labelled]:
+    notes = Notes()
+    fields = labelled_fields([field for dataset in datasets for field in read_dataset(dataset)], notes)
+    for own in fields:
+        if not own.is_complete:
+            notes.field(own.field, "not reviewed, where only the corrections teach")
+    for sentence in notes.sentences():
+        _log.warning("%s", sentence)
+    if not any(own.nuclei for own in fields):
+        raise InputError(
+            "no field has a nucleus that a person drew, corrected or reviewed, so there is nothing to learn"
+        )
+    return fields
+
+
+def _check_teachable(fields: Sequence[Labelled], start: Model | None) -> None:
+    if not any(own.is_complete for own in fields) and not (start and start.engine == "builtin"):
+        raise InputError(
+            "no training field is labelled throughout, and only fine-tuning builtin can learn from corrections alone: "
+            "mark regions as reviewed, and pull again"
+        )
+    if (pixels := sum(own.pixels for own in fields)) > MOST_PIXELS:
+        raise InputError(
+            f"the training fields have {pixels / 1e6:,.0f} million pixels; the limit is {MOST_PIXELS // 10**6}"
+        )
+
+
+def _fingerprint(split: Split, *settings: object) -> str:
+    digest = hashlib.sha256(ascii(settings).encode())
+    for use, fields in enumerate(split):
+        for own in fields:
+            digest.update(ascii((use, own.field.mpp, own.is_complete, file_digest(own.field.image_path))).encode())
+            truth = own.truth()
+            for array in (truth.instances, truth.points, truth.known):
+                digest.update(array.tobytes())
+    return digest.hexdigest()
+
+
+def _record_in(output: Path, inputs: str) -> Record | None:
+    record = read_record(output)
+    if record is not None and record.inputs != inputs:
+        raise InputError(f"{output} holds a model of other data or settings, which would be lost: choose a new folder")
+    if record is None and any(not path.name.startswith((UNFINISHED, _LOCK)) for path in output.glob("*")):
+        raise InputError(f"{output} holds files that would be lost: choose a new or empty folder")
+    return record
+
+
+def _few(fields: Sequence[Labelled]) -> list[Labelled]:
+    """Enough for a curve, from as many groups as may be."""
+    shuffled = [fields[index] for index in np.random.default_rng(0).permutation(len(fields))]
+    shuffled.sort(key=lambda own: not own.nuclei)
+    return shuffled[: np.searchsorted(np.cumsum([own.area_mm2 for own in shuffled]), _CHECKED_MM2) + 1]
+
+
+def _verdict(output: Path, start: Model | None, split: Split) -> dict[str, Any]:
+    if not split.held_out:
+        return {"is_better": None, "sentence": "No group was held out, so the new model is not judged."}
+    old = start or find_model("builtin", None)
+    fields, seen = judging(split.held_out), groups_seen(old.path)
+    return judge(
+        engine_for(find_model(None, output)),
+        engine_for(old),
+        "its starting point" if start else "the built-in model",
+        fields,
+        old_saw_them=any(group_digest(group) in seen for group in groups_of(fields)),
+    )
+
+
+def _budget(minutes: float | None, steps: int | None, start: Model | None) -> Budget:
+    for option, value in (("--minutes", minutes), ("--steps", steps)):
+        if value is not None and not 0 < value < math.inf:
+            raise InputError(f"{option} must be above 0, not {value}")
+    usual = _QUICK_MINUTES if start and start.engine == "builtin" else _USUAL_MINUTES
+    return Budget(minutes or (math.inf if steps else usual), steps or math.inf)
+
+
+def train(
+    dataset: AnyPath | Iterable[AnyPath],
+    output: AnyPath,
+    *,
+    engine: str | None = None,
+    model: AnyPath | None = None,
+    model_mpp: str | float | None = None,
+    from_scratch: bool = False,
+    plain: bool = False,
+    minutes: float | None = None,
+    steps: int | None = None,
+    hold_out: float = 0.2,
+    learning_rate: float | None = None,
+    seed: int = 0,
+    progress: bool = False,
+) -> Training:
+    """Train or fine-tune a model on one or more dataset folders, and judge it on held-out groups.
+
+    The same call carries on where an interrupted one stopped, or trains further if it gives a larger budget.
+    """
+    output, engine = Path(output), engine and engine_name(engine)
+    if not 0 <= hold_out < 1 or seed < 0 or not 0 < (1e-4 if learning_rate is None else learning_rate) < 1:
+        raise InputError("--hold-out and --learning-rate must be from 0 to under 1, and --seed cannot be negative")
+    with needing("training", "learn"):
+        from histolink.learn.card import draw_curves, write_card
+    start = _starting_point(engine, model, model_mpp, from_scratch)
+    engine, budget = start.engine if start else engine or "builtin", _budget(minutes, steps, start)
+    if plain and (engine != "bunet" or (start and not start.settings.get("plain"))):
+        raise InputError("--plain goes with --engine bunet, and not with a --model that has dense blocks")
+    seen = groups_seen(start.path) if start else set()
+    split = split_fields(_usable_fields(as_paths(dataset)), hold_out, seen, validates=engine in _SELECTS_BY)
+    _check_teachable(split.training, start)
+    if start is None:
+        mpp = SCRATCH_MPP if model_mpp is None else min(parse_mpp(model_mpp, "--model-mpp"))
+    else:
+        mpp = start.settings["mpp"] or float(np.median([own.field.mpp for own in split.training]))
+    inputs = _fingerprint(split, engine, start and engine_for(start).digest, mpp, plain, learning_rate, seed)
+    for use, fields in split._asdict().items():
+        if fields:
+            names = f" ({', '.join(groups_of(fields))})" * (use == "held_out")
+            _log.info(
+                "%s: fields %d, groups %d%s",
+                use.replace("_", " ").capitalize(),
+                len(fields),
+                len(groups_of(fields)),
+                names,
+            )
+
+    _record_in(output, inputs)
+    trainer = _trainer(engine, Course(load_examples(split.training), start, mpp, seed, learning_rate, plain))
+    output.mkdir(parents=True, exist_ok=True)
+    try:
+        with FileLock(output / _LOCK, timeout=0):
+            seen |= {group_digest(group) for group in groups_of(split.training + split.validation)}
+            record = _record_in(output, inputs) or Record(inputs, sorted(seen))
+            if record.verdict is None or budget.spent(record) < 1:
+                if record.steps:
+                    _log.info("Carrying on from step %d, after %.1f minutes.", record.steps, record.seconds / 60)
+                else:
+                    record.write(output)
+                checked = _few(judging(split.validation or split.held_out))
+
+                def check(folder: Path) -> dict[str, float]:
+                    return figures_of(counts_on(engine_for(find_model(None, folder)), checked))
+
+                select_by = _SELECTS_BY.get(engine) if split.validation else None
+                Loop(trainer, output, record, check if checked else None, select_by).run(
+                    budget, seed, progress=progress
+                )
+                record.verdict = _verdict(output, start, split)
+                draw_curves(output, record, "validation" if split.validation else "held-out")
+                write_card(output, record, split, start, trainer, engine_for(find_model(None, output)))
+                record.write(output)
+    except Timeout as error:
+        raise InputError(f"another run is training into {output}") from error
+    verdict = record.verdict
+    _log.log(logging.INFO if verdict["is_better"] else logging.WARNING, "%s", verdict["sentence"])
+    _log.info("Model: %s (its %s folder is needed only to train further)", output, CHECKPOINTS)
+    figures = verdict.get("new", {}), verdict.get("start", {})
+    return Training(
+        output, verdict["is_better"], verdict["sentence"], groups_of(split.held_out), *figures, record.steps
+    )

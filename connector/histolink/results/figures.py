@@ -47,7 +47,7 @@ def _is_positive(cells: Cells) -> Array:
     return (cells.classes > 0) & (cells.classes < UNCLASSIFIED)
 
 
-def _data_uri(pixels: Pixels, quality: int = 82) -> str:
+def data_uri(pixels: Pixels, quality: int = 82) -> str:
     options = [
         cv2.IMWRITE_JPEG_QUALITY,
         quality,
@@ -66,7 +66,7 @@ def _pixels_in(uri: str) -> Pixels:
     return np.array(Image.open(io.BytesIO(jpeg_in(uri))))
 
 
-def _draw(pixels: Pixels, rings: Any, colour: tuple[int, int, int], thickness: int) -> None:
+def draw_rings(pixels: Pixels, rings: Any, colour: tuple[int, int, int], thickness: int) -> None:
     # OpenCV puts a pixel's centre at whole coordinates, and takes fractions as fixed point.
     fixed = [((np.asarray(ring) - 0.5) * 16).round().astype(np.int32) for ring in rings]
     cv2.polylines(pixels, fixed, True, colour, thickness, cv2.LINE_AA, shift=4)
@@ -74,7 +74,7 @@ def _draw(pixels: Pixels, rings: Any, colour: tuple[int, int, int], thickness: i
 
 def draw_cells(pixels: Pixels, outlines: Array, classes: Array, thickness: int = 1) -> None:
     for kind, colour in enumerate(CLASS_COLOURS):
-        _draw(pixels, outlines[classes == kind], colour, thickness)
+        draw_rings(pixels, outlines[classes == kind], colour, thickness)
 
 
 class Canvas(NamedTuple):
@@ -136,15 +136,15 @@ class Painter:
         rings = shapely.get_rings(shapely.get_parts(shapes)) if shapes else []
         borders = [self._canvas.fractions(np.array(ring.coords)) * self._size for ring in rings]
         for picture in pictures.values():
-            _draw(picture, borders, (20, 20, 20), 1)
-        return {name: _data_uri(picture) for name, picture in pictures.items()}
+            draw_rings(picture, borders, (20, 20, 20), 1)
+        return {name: data_uri(picture) for name, picture in pictures.items()}
 
     def _sample_field(self, field: dict[str, Any]) -> dict[str, Any]:
         plain, classes = _pixels_in(field["picture"]), np.concatenate(self._classes)[field["rows"]]
         pixels = cv2.resize(plain, None, fx=_FIELD_ZOOM, fy=_FIELD_ZOOM, interpolation=cv2.INTER_CUBIC)
         counted = classes != EXCLUDED
         draw_cells(pixels, np.array(field["outlines"])[counted] * _FIELD_ZOOM, classes[counted])
-        return {"picture": _data_uri(pixels)} | {name: field[name] for name in ("x", "y", "width_um")}
+        return {"picture": data_uri(pixels)} | {name: field[name] for name in ("x", "y", "width_um")}
 
     def render(self, backdrop: dict[str, Any], shapes: Sequence[shapely.Geometry]) -> dict[str, Any]:
         """`shapes` are those of the zones."""
@@ -202,7 +202,7 @@ class Figures:
         view = self._analysis.view
         x, y = (view.scale * field.box[:2]).round().astype(int).tolist()
         return {
-            "picture": _data_uri(self._analysis.read(field.box), _BACKDROP_QUALITY),
+            "picture": data_uri(self._analysis.read(field.box), _BACKDROP_QUALITY),
             "x": x,
             "y": y,
             "width_um": round(field.box.width * view.mpp[0]),
@@ -213,7 +213,7 @@ class Figures:
     def render(self) -> dict[str, Any]:
         backdrop = {
             "canvas": self._canvas._asdict(),
-            "thumbnail": _data_uri(self._thumbnail(), _BACKDROP_QUALITY),
+            "thumbnail": data_uri(self._thumbnail(), _BACKDROP_QUALITY),
             "fields": [self._plain_field(field) for field in self._chosen_fields()],
         }
         return self._painter.render(backdrop, [zone.region.shape for zone in self._analysis.zoning.zones])

@@ -1,6 +1,7 @@
 """What the pipeline asks of a segmentation engine."""
 
-from typing import NamedTuple, Protocol
+from collections.abc import Callable
+from typing import NamedTuple, Protocol, TypeAlias
 
 from histolink.arrays import Array, Pixels
 
@@ -13,17 +14,45 @@ class Detections(NamedTuple):
     outlines: Array
     """N x vertices x (x, y)."""
     confidence: Array
+    logits: Array
+    """The network's own map of where nuclei are. It spans the tile, at its resolution or a coarser one."""
+
+
+class Survey(NamedTuple):
+    """What is known of a whole slide. An engine normalises by this, since a tile may be all glass."""
+
+    white: Array
+    mpp: float
+    """Of the tiles."""
+    colours: Callable[[], Array]
+    """Reads an N x RGB sample from across the tissue."""
+
+
+class Tiling(NamedTuple):
+    side: int
+    halo: int
+    is_exact: bool = False
+    """It sees no farther than the halo, and was trained with glass beyond a picture's edge."""
+
+
+WIDE_TILING = Tiling(1024, 64)
+
+Detector: TypeAlias = Callable[[Pixels], Detections]
 
 
 class Engine(Protocol):
+    """One instance serves many threads."""
+
     name: str
-    mpp: float
+    mpp: float | None
+    """None for a model that states no pixel size, which runs at each slide's own."""
     digest: str
     """Changes whenever the weights or their settings do."""
     device: str
+    tiling: Tiling
 
-    def detect(self, pixels: Pixels) -> Detections:
-        """Find the nuclei in a tile balanced to the slide's white. Its sides are multiples of 8."""
+    def detector(self, survey: Survey) -> Detector:
+        """For the tiles of one slide. With exact tiling, their sides are multiples of 8."""
 
     def release(self) -> None:
         """Give back the memory that is kept between tiles."""

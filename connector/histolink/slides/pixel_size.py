@@ -14,7 +14,7 @@ def is_believable(mpp: Sequence[float] | None) -> bool:
     return mpp is not None and all(FINEST_MPP <= size <= COARSEST_MPP for size in mpp)
 
 
-def parse_mpp(given: str | float | Sequence[float]) -> tuple[float, float]:
+def parse_mpp(given: str | float | Sequence[float], option: str = "--mpp") -> tuple[float, float]:
     """From `0.25`, or from `0.25x0.5` or a pair for pixels that are not square."""
     parts = re.split("[x×]", given.lower()) if isinstance(given, str) else given
     try:
@@ -22,7 +22,7 @@ def parse_mpp(given: str | float | Sequence[float]) -> tuple[float, float]:
     except ValueError:
         sizes = []
     if len(sizes) not in (1, 2) or not is_believable(sizes):
-        raise InputError(f"--mpp must be {_RANGE}, as in 0.25 or 0.25x0.5, not {given!r}")
+        raise InputError(f"{option} must be {_RANGE}, as in 0.25 or 0.25x0.5, not {given!r}")
     return sizes[0], sizes[-1]
 
 

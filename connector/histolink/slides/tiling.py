@@ -8,14 +8,10 @@ from histolink.slides.slide import Box
 from histolink.slides.tissue import Tissue
 from histolink.slides.view import View
 
-DEFAULT_TILE = 768
 SMALLEST_TILE, LARGEST_TILE = 128, 2048
 
 ALIGNMENT = 16
 """Tiles start and end on multiples of this, so a network's strides meet the same pixels in every tiling."""
-
-HALO = 32
-"""As far as the built-in network looks, so that a nucleus at a seam is the same from both sides."""
 
 _BAND_PIXELS = 8192
 
@@ -31,9 +27,14 @@ def _aligned(box: Box) -> Box:
     return Box(left, top, right, bottom)
 
 
+def with_context(core: Box, halo: int, extent: Box | None) -> Box:
+    """What is read for a core. With an `extent`, nothing is read beyond the picture."""
+    box = core.grown(halo)
+    return box if extent is None else box.within(Box(*_aligned(extent)[:2], *extent[2:]))
+
+
 def plan_tiles(view: View, side: int, tissue: Tissue | None, wanted: shapely.Geometry | None) -> list[Box]:
     """Cores that cover the tissue inside `wanted`, each shrunk to what it needs. None means no restriction."""
-    side = side // ALIGNMENT * ALIGNMENT
     cores = []
     for core in _aligned(view.extent).split(side):
         bounds = np.array(core) * np.tile(view.scale, 2)

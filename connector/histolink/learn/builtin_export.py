@@ -1,9 +1,11 @@
-"""Writes a trained network as a model folder: ONNX in full precision and in 8 bits, and its settings."""
+"""Writes the built-in network as a model folder: its weights, and ONNX in full precision and in 8 bits."""
 
-import json
+import io
+import logging
 import tempfile
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator
+from contextlib import contextmanager, redirect_stdout
 from pathlib import Path
 
 import numpy as np
@@ -15,10 +17,11 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from histolink.arrays import Pixels
-from histolink.learn.crops import GRID, MPP, SIDE, Example, random_batch
-from histolink.learn.network import RAY_UNIT, StarNet
-from histolink.learn.training import INK_UNIT
+from histolink.learn.builtin_network import INK_UNIT, RAY_UNIT, StarNet
+from histolink.learn.crops import GRID
+from histolink.learn.torch_trainer import save_weights, to_onnx
 from histolink.segment import builtin
+from histolink.segment.model_folder import write_settings
 from histolink.slides.light import BALANCED_WHITE
 
 # Chosen on the development sets and on training fields held out for the purpose.
@@ -100,6 +103,17 @@ class _Calibration(quantization.CalibrationDataReader):  # type: ignore[misc]
         return next(self._feeds, None)
 
 
+@contextmanager
+def _hushed() -> Iterator[None]:
+    """The quantiser prints, and would set up the root logger if it found that without a handler."""
+    logging.root.addHandler(handler := logging.NullHandler())
+    try:
+        with redirect_stdout(io.StringIO()), warnings.catch_warnings(action="ignore"):
+            yield
+    finally:
+        logging.root.removeHandler(handler)
+
+
 def _quantise(source: Path, target: Path, crops: Pixels) -> None:
     pixel_range = {"scale": np.array(1 / INK_UNIT, np.float32), "zero_point": np.array(BALANCED_WHITE, np.uint8)}
     quantization.quantize_static(
@@ -115,37 +129,18 @@ def _quantise(source: Path, target: Path, crops: Pixels) -> None:
     )
 
 
-def export(network: StarNet, examples: Sequence[Example], folder: Path) -> None:
-    """`examples` supply the crops that set the 8-bit ranges."""
-    folder.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory() as scratch, warnings.catch_warnings(action="ignore"):
+def export(network: StarNet, crops: Pixels, mpp: float, folder: Path) -> None:
+    """`crops` set the 8-bit ranges."""
+    save_weights(network, folder)
+    with tempfile.TemporaryDirectory() as scratch, _hushed():
         full, small = Path(scratch, builtin.FULL_PRECISION), Path(scratch, builtin.EIGHT_BIT)
-        torch.onnx.export(
-            _Deployed(network.eval()).eval(),
-            (torch.zeros(1, 4, SIDE, SIDE),),
-            full,
-            input_names=["ink"],
-            output_names=["logit", "rays"],
-            dynamic_axes={
-                "ink": {2: "height", 3: "width"},
-                "logit": {2: "rows", 3: "columns"},
-                "rays": {1: "rows", 2: "columns"},
-            },
-            opset_version=17,
-            dynamo=False,
-        )
-        _quantise(full, small, random_batch(np.random.default_rng(0), examples, 200).pixels)
+        outputs = {"logit": {2: "rows", 3: "columns"}, "rays": {1: "rows", 2: "columns"}}
+        example = torch.zeros(1, 4, *crops.shape[1:3])
+        to_onnx(_Deployed(network), example, full, {"ink": {2: "height", 3: "width"}, **outputs})
+        _quantise(full, small, crops)
         for path in (full, small):
             model = onnx.load(path)
             _take_pixels(model)
             onnx.save(model, folder / path.name)
-    settings = {
-        "format_version": builtin.FORMAT_VERSION,
-        "mpp": MPP,
-        "grid": GRID,
-        "ray_unit": RAY_UNIT,
-        "ray_margin": _RAY_MARGIN,
-        "threshold": _THRESHOLD,
-        "max_overlap": _MAX_OVERLAP,
-    }
-    (folder / builtin.SETTINGS).write_text(json.dumps(settings, indent=2) + "\n", encoding="utf-8")
+    decoding = {"ray_margin": _RAY_MARGIN, "threshold": _THRESHOLD, "max_overlap": _MAX_OVERLAP}
+    write_settings(folder, "builtin", mpp, grid=GRID, ray_unit=RAY_UNIT, **decoding)

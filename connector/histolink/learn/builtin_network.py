@@ -1,12 +1,21 @@
 """The built-in network: a small U-Net that predicts StarDist's object probability and rays."""
 
+import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from histolink.arrays import Pixels
 from histolink.segment.stars import RAYS
+from histolink.slides.light import BALANCED_WHITE
 
+INK_UNIT = 64.0
 RAY_UNIT = 8.0
 """Pixels per unit of the ray head, so that a typical nucleus needs outputs near 1."""
+
+
+def to_ink(pixels: Pixels) -> Tensor:
+    """The network's input for a batch of balanced pictures: zero on glass, like its own padding."""
+    return (torch.from_numpy(pixels).permute(0, 3, 1, 2).float() - BALANCED_WHITE) / INK_UNIT
 
 
 def _layer(inputs: int, outputs: int, size: int = 3, stride: int = 1) -> nn.Sequential:
@@ -15,7 +24,7 @@ def _layer(inputs: int, outputs: int, size: int = 3, stride: int = 1) -> nn.Sequ
 
 
 class StarNet(nn.Module):
-    """Maps ink (see `segment.builtin`) to a probability logit and ray lengths on a grid of 2 pixels.
+    """Maps ink to a probability logit and ray lengths on a grid of 2 pixels.
 
     Plain convolutions in multiples of 32 channels are what 8-bit CPU kernels run fastest. Strided layers
     have even kernels, which centres each output on the block of pixels that it stands for.

@@ -1,0 +1,90 @@
+"""Runs an engine on a dataset's fields, through the pipeline that slides go through."""
+
+import time
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from functools import cache
+from typing import NamedTuple
+
+import cv2
+import numpy as np
+
+from histolink.agreement.segmentation import count, logit_histograms
+from histolink.agreement.truth import Labelled, Truth
+from histolink.arrays import Array
+from histolink.cells import Cells
+from histolink.dataset import Field
+from histolink.errors import InputError, SlideError
+from histolink.parallel import default_workers
+from histolink.pipeline import Analysis, Settings, Tile
+from histolink.segment.engine import Detector, Engine, Survey
+from histolink.slides.light import estimate_white
+from histolink.slides.opening import open_slide
+
+_SAMPLED_FIELDS, _SAMPLE_STEP = 32, 4
+
+
+class Outcome(NamedTuple):
+    truth: Truth
+    cells: Cells
+    counts: Array
+    histograms: Array
+    is_found: Array
+    """The pixels inside the cells."""
+    seconds: float
+    """To read, segment and measure its tiles."""
+
+
+def by_slide(fields: Sequence[Labelled]) -> list[list[Labelled]]:
+    """Fields that were pulled from one slide are its tiles. Any other picture is a slide of its own."""
+    slides = defaultdict(list)
+    for own in fields:
+        field = own.field
+        slides[(field.folder, field.entry, field.slide) if field.corner else field.image_path].append(own)
+    return list(slides.values())
+
+
+def survey_of(fields: Sequence[Field], mpp: float) -> Survey:
+    step, smooth, sharp = _SAMPLE_STEP, [], []
+    for field in fields[:: -(-len(fields) // _SAMPLED_FIELDS)]:
+        pixels = field.pixels()
+        smooth.append(cv2.blur(pixels, (5, 5))[::step, ::step].reshape(-1, 3))
+        sharp.append(pixels[::step, ::step].reshape(-1, 3))
+    return Survey(estimate_white(np.concatenate(smooth)), mpp, cache(lambda: np.concatenate(sharp)))
+
+
+def _logit_map(tiles: Sequence[Tile], analysis: Analysis, shape: tuple[int, ...]) -> Array:
+    extent = analysis.view.extent
+    logits = np.zeros((extent.height, extent.width), np.float32)
+    for tile in tiles:
+        core, own = tile.core.within(extent), cv2.resize(tile.logits, (tile.box.width, tile.box.height))
+        logits[core.slices_in(extent)] = own[core.slices_in(tile.box)]
+    return cv2.resize(logits, None, fx=analysis.view.scale[0], fy=analysis.view.scale[1])[: shape[0], : shape[1]]
+
+
+def _outcome(engine: Engine, truth: Truth, detector: Detector | None) -> Outcome:
+    field = truth.field
+    try:
+        with open_slide(field.image_path) as slide:
+            settings = Settings(mpp=(field.mpp, field.mpp))
+            analysis = Analysis(slide, None, engine, settings, default_workers(), detector=detector)
+            started = time.perf_counter()
+            tiles = list(analysis.tiles(None))
+            seconds = time.perf_counter() - started
+    except SlideError as error:
+        raise InputError(f"{field.image_path}: {error}") from error
+    cells = Cells.join([Cells.none(has_stains=False), *(tile.cells for tile in tiles)])
+    counts, is_found = count(truth, cells)
+    histograms = logit_histograms(truth, _logit_map(tiles, analysis, truth.known.shape))
+    return Outcome(truth, cells, counts, histograms, is_found, seconds)
+
+
+def trial(engine: Engine, fields: Sequence[Labelled]) -> Iterator[Outcome]:
+    """In the order of `by_slide`."""
+    for slide in by_slide(fields):
+        first = slide[0].field
+        detector = None
+        if slide[1:]:
+            detector = engine.detector(survey_of([own.field for own in slide], engine.mpp or first.mpp))
+        for own in slide:
+            yield _outcome(engine, own.truth(), detector)

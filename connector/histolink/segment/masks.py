@@ -1,0 +1,63 @@
+"""From a map of nucleus ids to one polygon for each."""
+
+import numpy as np
+import shapely
+from scipy.special import expit
+from skimage.measure import label
+
+from histolink.arrays import Array, kernel
+from histolink.cells import VERTICES, areas_and_centres, resampled
+from histolink.segment.engine import Detections
+
+SMALLEST_UM2 = 20 * 0.25**2
+"""Twenty pixels at 40x."""
+
+
+@kernel
+def _trace(parts: Array, is_wanted: Array, points: Array, owners: Array) -> int:
+    """Walk round each wanted part, through the middles of its outer pixel edges. Returns the number of points.
+
+    `parts` has an empty border, which the points' frame leaves out.
+    """
+    count = traced = 0
+    for top in range(1, parts.shape[0]):
+        for left in range(1, parts.shape[1]):
+            part = parts[top, left]
+            if not is_wanted[part]:
+                continue
+            is_wanted[part] = False
+            # (x, y) is a pixel of the part, and (dx, dy) the way along its edge, with the outside on the left.
+            x, y, dx, dy = left, top, 1, 0
+            while True:
+                points[count, 0], points[count, 1], owners[count] = x - 0.5 + dy / 2, y - 0.5 - dx / 2, traced
+                count += 1
+                if parts[y + dy, x + dx] != part:
+                    dx, dy = -dy, dx
+                elif parts[y + dy - dx, x + dx + dy] != part:
+                    x, y = x + dx, y + dy
+                else:
+                    x, y, dx, dy = x + dx + dy, y + dy - dx, dy, -dx
+                if x == left and y == top and dx == 1:
+                    break
+            traced += 1
+    return count
+
+
+def detections_of(ids: Array, logits: Array, mpp: float) -> Detections:
+    """Holes are filled, specks dropped, and a nucleus in several parts is its largest. `logits` has the ids' shape."""
+    parts = label(ids, connectivity=1)
+    sizes = np.bincount(parts.ravel())
+    id_of = np.zeros(len(sizes), np.int64)
+    id_of[parts] = ids
+    by_size = np.argsort(-sizes, kind="stable")
+    wanted = np.sort(by_size[np.unique(id_of[by_size], return_index=True)[1]])
+    wanted = wanted[(id_of[wanted] > 0) & (sizes[wanted] * mpp**2 >= SMALLEST_UM2)]
+    if not len(wanted):
+        return Detections(np.empty((0, 2)), np.empty((0, VERTICES, 2)), np.empty(0, np.float32), logits)
+
+    room = 2 * int(sizes[wanted].sum() + len(wanted))
+    points, owners = np.empty((room, 2)), np.empty(room, np.int64)
+    count = _trace(np.pad(parts, 1), np.isin(np.arange(len(sizes)), wanted), points, owners)
+    outlines = resampled(shapely.polygons(shapely.linearrings(points[:count], indices=owners[:count])))
+    confidence = np.bincount(parts.ravel(), expit(logits).ravel())[wanted] / sizes[wanted]
+    return Detections(areas_and_centres(outlines)[1], outlines, confidence.astype(np.float32), logits)
