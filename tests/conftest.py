@@ -1,4 +1,7 @@
 import os
+import re
+import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -30,6 +33,34 @@ def need():
             (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
 
     return check
+
+
+@pytest.fixture
+def installed_apart(request, need):
+    """Installs packages that cannot live beside ours, and gives the environment of a process that sees them."""
+
+    def install(*arguments):
+        name = re.sub(r"[^\w.]+", "-", " ".join([sys.implementation.cache_tag, *arguments]))
+        folder = request.config.cache.mkdir(name)
+        if not any(folder.iterdir()):
+            command = [sys.executable, "-m", "pip", "install", "-q", "--target", folder, *arguments]
+            need(subprocess.run(command, check=False).returncode == 0, f"{arguments} cannot be installed")
+        return os.environ | {"PYTHONPATH": str(folder)}
+
+    return install
+
+
+@pytest.fixture
+def command(capsys):
+    """Runs any command, and checks its exit status. The result's folder is the one after `-o`."""
+
+    def run(*arguments, status=0):
+        found = main([str(argument) for argument in arguments])
+        result = Result("-o" in arguments and arguments[arguments.index("-o") + 1], found, *capsys.readouterr())
+        assert found == status, result.err
+        return result
+
+    return run
 
 
 @pytest.fixture

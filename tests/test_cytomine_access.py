@@ -153,22 +153,9 @@ def test_a_bare_host_is_https_with_its_certificate_verified(tmp_path, monkeypatc
 
 
 @pytest.fixture
-def official_client(release, request, need):
-    """Its releases exclude each other and pin our own dependencies, so each is installed apart."""
-    folder = request.config.cache.mkdir(f"cytomine-client-{release}-{sys.implementation.cache_tag}")
-    if not (folder / "cytomine").exists():
-        command = [
-            sys.executable,
-            "-m",
-            "pip",
-            "install",
-            "-q",
-            "--target",
-            folder,
-            f"cytomine-python-client=={release}",
-        ]
-        need(subprocess.run(command, check=False).returncode == 0, f"the official client {release} cannot be installed")
-    return os.environ | {"PYTHONPATH": str(folder)}
+def official_client(release, installed_apart):
+    """Its releases exclude each other and pin our own dependencies."""
+    return installed_apart(f"cytomine-python-client=={release}")
 
 
 @pytest.mark.parametrize(("generation", "release"), list(zip(GENERATIONS, ("3.0.0", "3.1.0", "4.3.0"), strict=True)))

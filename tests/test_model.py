@@ -10,7 +10,9 @@ from hypothesis import strategies as st
 from histolink.agreement.matching import match_outlines, match_points
 from histolink.cells import areas_and_centres
 from histolink.learn.crops import star_targets
+from histolink.learn.recipe import training_fields
 from histolink.segment import builtin
+from histolink.segment.loading import load_engine
 from histolink.segment.stars import RAYS, find_peaks, outlines_of, suppress_overlaps
 from histolink.slides.light import balance
 
@@ -50,9 +52,9 @@ def test_matching_is_one_to_one():
 
 def test_the_gpus_full_precision_weights_find_the_same_nuclei(mixed, monkeypatch):
     pixels = balance(mixed.pixels(), np.full(3, 243.0))
-    small = builtin.BuiltinEngine().detect(pixels)
+    small = load_engine().detect(pixels)
     monkeypatch.setattr(builtin, "EIGHT_BIT", builtin.FULL_PRECISION)
-    full = builtin.BuiltinEngine().detect(pixels)
+    full = load_engine().detect(pixels)
     assert match_points(areas_and_centres(full.outlines)[1], areas_and_centres(small.outlines)[1], 1).f1 > 0.98
 
 
@@ -69,12 +71,8 @@ def test_the_training_command_learns_and_its_model_runs(data, mixed, field, tmp_
     assert match_points(prelabel(field, "--model", tmp_path / "model").centres, mixed.centres, 4).f1 > 0.7
 
 
-def test_training_reads_no_development_or_test_field(data, monkeypatch):
-    from histolink.learn import recipe
-
-    used = []
-    monkeypatch.setattr(recipe.Example, "of", lambda field, **_: used.append(field))
-    recipe.training_examples(data)
+def test_training_reads_no_development_or_test_field(data):
+    used = training_fields(data)
     assert {field.folder.name for field in used} == {"monuseg", "tnbc", "pannuke_breast", "deepliif_ki67"}
     assert not [
         field for field in used if field.split == "test" or field.group in ("patient09", "patient10", "patient11")
@@ -86,7 +84,8 @@ def test_training_reads_no_development_or_test_field(data, monkeypatch):
     [
         ("from histolink.cli import _parser; _parser().format_help()", "numpy"),
         ("from histolink import score_counts; score_counts(weak=1)", "numpy"),
-        ("from histolink import prelabel, demo", "torch"),
+        ("from histolink import prelabel, demo, evaluate, train, export", "torch"),
+        ("from histolink import prelabel, demo, evaluate, train, export", "tensorflow"),
     ],
 )
 def test_heavy_libraries_load_only_when_needed(code, absent):

@@ -22,9 +22,9 @@ from histolink.parallel import ordered_map
 from histolink.profile import Profile
 from histolink.progress import area_bar
 from histolink.regions import DrawnRegions, Region, TissuePieces, WholeField, Zoning
-from histolink.segment.engine import Detector, Engine, Survey
+from histolink.segment.engine import Detections, Detector, Engine, Survey
 from histolink.segment.seams import SLACK, Seams
-from histolink.slides.light import balance
+from histolink.slides.light import balance, is_glass
 from histolink.slides.overview import channel_range, read_overview
 from histolink.slides.pixel_size import is_believable, pixel_size
 from histolink.slides.slide import Box, Slide
@@ -43,6 +43,7 @@ MEASURING = ("white", "haematoxylin", "dab")
 _PATCHES, _PATCH_UM = 64, 64
 _SAMPLED_PIXELS = 4_000_000
 _INK_DARKNESS = 90
+_NOTHING = np.full((1, 1), -20, np.float32)
 _STAIN_ADVICE = "use --marker none for outlines, or set check_stain = false in a profile if it is DAB"
 
 
@@ -225,7 +226,9 @@ class Analysis:
         view, tiling = self.view, self.engine.tiling
         box = with_context(core, tiling.halo, None if tiling.is_exact else view.extent)
         pixels = self.read(box)
-        anchors, outlines, confidence, logits = self._detect(pixels)
+        # Other networks may never have seen an empty picture, and then imagine things in one.
+        is_empty = not tiling.is_exact and is_glass(pixels, self._white)
+        anchors, outlines, confidence, logits = Detections.none(_NOTHING) if is_empty else self._detect(pixels)
         colours = measure_colours(pixels, outlines, anchors, self.stains, math.sqrt(view.mpp.prod()))
         if self.settings.marker == OUTLINES_ONLY:
             measurements = {"sharpness": colours.sharpness.astype(np.float32)}

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 import shapely
+from scipy.integrate import trapezoid
 
 from histolink.agreement.cells import POINT_REACH_UM
 from histolink.agreement.matching import Overlaps, match_points, overlaps_of
@@ -74,7 +75,7 @@ def roc(histograms: Array) -> tuple[Array, Array, float]:
     """The false and the true positive rates, and the area under them."""
     with np.errstate(invalid="ignore"):
         true, false = np.pad(histograms.cumsum(axis=1), [(0, 0), (1, 0)]) / histograms.sum(axis=1, keepdims=True)
-    return false, true, float(np.trapezoid(true, false))
+    return false, true, float(trapezoid(true, false))
 
 
 def _of_background(counts: Counts) -> Counts:
@@ -100,7 +101,7 @@ def _class_averaged(figure: _Figure) -> _Figure:
 
 
 def _instance_f1(own: Counts) -> Array:
-    return 2 * own.hits / (own.found + own.labelled)
+    return np.asarray(2 * own.hits / (own.found + own.labelled))
 
 
 FIGURES: dict[str, _Figure] = {

@@ -108,7 +108,8 @@ def _measure(engine: Engine, fields: Sequence[Labelled], gallery: Gallery, label
     """The summary, a row for each image, and the ROC."""
     # The first run compiles and allocates.
     next(trial(engine, [min(fields, key=lambda own: (not own.nuclei, own.pixels))]))
-    images, parts = [], []
+    images: list[dict[str, Any]] = []
+    parts = []
     for outcome in trial(engine, fields):
         field = outcome.truth.field
         parts.append((outcome.counts, outcome.histograms, outcome.seconds, outcome.is_found.size * field.mpp**2 / 1e6))

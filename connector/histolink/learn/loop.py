@@ -5,6 +5,7 @@ import shutil
 import tempfile
 import time
 from collections.abc import Callable
+from operator import itemgetter
 from pathlib import Path
 from typing import NamedTuple
 
@@ -91,7 +92,7 @@ class Loop:
         if self._check and record.steps not in (check["steps"] for check in record.checks):
             figures = self._check(draft)
             record.checks.append({"steps": record.steps, "minutes": record.seconds / 60, **figures})
-        if (name := self._select_by) and max(record.checks, key=lambda own: own[name])["steps"] == record.steps:
+        if self._select_by and max(record.checks, key=itemgetter(self._select_by))["steps"] == record.steps:
             record.best_steps = record.steps
             if not self._best.exists():
                 shutil.copytree(draft, draft.with_suffix(".best")).rename(self._best)

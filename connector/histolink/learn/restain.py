@@ -30,7 +30,7 @@ def clouds(rng: Generator, side: int, grain: float) -> Array:
 def wobble(rng: Generator, side: int, grain: float, reach: float) -> Array:
     """A map for `cv2.remap` that moves pixels smoothly by about `reach`."""
     ys, xs = np.indices((side, side), np.float32)
-    return cv2.merge([axis + np.float32(reach) * clouds(rng, side, grain) for axis in (xs, ys)])
+    return np.asarray(cv2.merge([axis + np.float32(reach) * clouds(rng, side, grain) for axis in (xs, ys)]))
 
 
 class _Crop:

@@ -8,7 +8,7 @@ import shapely
 from scipy.spatial import KDTree
 
 from histolink.arrays import Array
-from histolink.cells import DOT_UM, READER, UNCLASSIFIED, Cells
+from histolink.cells import DOT_UM, READER, UNCLASSIFIED, Cells, resampled
 from histolink.platforms.outline_keys import keys_of
 from histolink.platforms.present import AS_FOUND, NOT_COUNTED, POSITIVE, Present
 
@@ -60,12 +60,6 @@ def _same_nucleus(
     return [group for row, group in groups.items() if row == group[0] and group[1:]]
 
 
-def _resampled(shapes: Array, vertices: int) -> Array:
-    rims = shapely.get_exterior_ring(np.where(shapely.get_type_id(shapes) == 3, shapes, shapely.convex_hull(shapes)))
-    points = shapely.line_interpolate_point(rims[:, None], np.arange(vertices) / vertices, normalized=True)
-    return np.asarray(shapely.get_coordinates(points).reshape(len(shapes), vertices, 2).round(2))
-
-
 def count_corrections(
     present: Present, rows: Array, entries: Array, machine: Cells, mpp: tuple[float, float]
 ) -> Corrections:
@@ -100,7 +94,7 @@ def count_corrections(
             disputed.append(kept)
 
     counts = speaks & (classes >= 0) & (classes < UNCLASSIFIED) if is_scored else speaks
-    outlines = _resampled(shapes[counts], machine.outlines.shape[1])
+    outlines = resampled(shapes[counts]).round(2)
     classes = classes if is_scored else np.full(len(rows), UNCLASSIFIED)
     cells = present.cells(rows[counts], outlines, middles[counts], classes[counts], has_stains=is_scored)
     cells.measurements["area_um2"] = (shapely.area(shapes[counts]) * np.prod(mpp)).astype(np.float32)

@@ -309,7 +309,7 @@ class Plan:
             )
             shown.measurements.update({name: old[name][self._entry_rows[kept]] for name in remembered})
             machine = Cells.join([machine, shown])
-        entries = np.zeros(len(machine), ENTRY)
+        entries: Array = np.zeros(len(machine), ENTRY)
         entries["key"], entries["centre"] = np.concatenate([keys[new], present.keys[kept]]), machine.centres
         entries["class"] = entries["grade"] = machine.classes
         entries["parent"] = np.concatenate([zones[new], self._zones[kept]])

@@ -10,8 +10,9 @@ import cv2
 import numpy as np
 import shapely
 
-from histolink.arrays import Array, kernel
+from histolink.arrays import Array
 from histolink.cells import DOT_UM
+from histolink.painting import painted
 from histolink.parallel import default_workers, ordered_map
 from histolink.regions import Zone
 from histolink.results.files import csv_bytes
@@ -54,51 +55,6 @@ class Labels(NamedTuple):
     """N x (x, y, radius) of those that a person deleted, or said are no nuclei."""
 
 
-@kernel
-def _fill(points: Array, rings: Array, owners: Array, canvas: Array) -> None:
-    """Paint shapes in turn, each with its number from 1. `rings` and `owners` say which each point belongs to."""
-    height, width = canvas.shape
-    crossed = np.zeros((height, width + 1), np.bool_)
-    left, top, right, bottom = width, height, 0, 0
-    for point in range(len(points)):
-        is_last = point + 1 == len(points)
-        if not is_last and rings[point] == rings[point + 1]:
-            x0, y0, x1, y1 = (
-                points[point, 0] - 0.5,
-                points[point, 1] - 0.5,
-                points[point + 1, 0] - 0.5,
-                points[point + 1, 1] - 0.5,
-            )
-            for row in range(max(math.ceil(min(y0, y1)), 0), min(math.ceil(max(y0, y1)), height)):
-                column = min(max(math.ceil(x0 + (row - y0) / (y1 - y0) * (x1 - x0)), 0), width)
-                crossed[row, column] ^= True
-                left, top, right, bottom = (
-                    min(left, column),
-                    min(top, row),
-                    max(right, column + 1),
-                    max(bottom, row + 1),
-                )
-        if is_last or owners[point] != owners[point + 1]:
-            for row in range(top, bottom):
-                is_inside = False
-                for column in range(left, right):
-                    is_inside ^= crossed[row, column]
-                    crossed[row, column] = False
-                    if is_inside:
-                        canvas[row, column] = owners[point] + 1
-            left, top, right, bottom = width, height, 0, 0
-
-
-def _painted(shapes: Array, size: tuple[int, int]) -> Array:
-    """The number, from 1, of the last shape that holds each pixel's centre."""
-    parts, owners = shapely.get_parts(shapes, return_index=True)
-    rings, part_of = shapely.get_rings(parts, return_index=True)
-    points, ring_of = shapely.get_coordinates(rings, return_index=True)
-    canvas = np.zeros(size, np.int32)
-    _fill(points, ring_of, owners[part_of][ring_of], canvas)
-    return canvas
-
-
 def _write_png(path: Path, picture: Array) -> None:
     path.write_bytes(cv2.imencode(".png", picture)[1].tobytes())
 
@@ -126,7 +82,7 @@ class DatasetWriter:
         shapes[lone], keep[lone], origins[lone] = shapely.buffer(shapes[lone], DOT_UM / mpp), True, "reader point"
         order = np.flatnonzero(keep)
         order = order[np.lexsort([-shapely.area(shapes[order]), origins[order] == "reader"])]
-        instances = _painted(shapes[order], size)
+        instances = painted(shapes[order], size)
         is_shown = np.bincount(instances.ravel(), minlength=len(order) + 1)[1:] > 0
         _write_png(
             self.folder / "labels" / f"{name}.png", np.append(0, np.cumsum(is_shown)).astype(np.uint16)[instances]
@@ -177,7 +133,7 @@ class DatasetWriter:
                 self.folder / "images" / f"{name}.png",
                 cv2.cvtColor(view.read(box, np.full(3, 255.0)), cv2.COLOR_RGB2BGR),
             )
-            _write_png(self.folder / "areas" / f"{name}.png", _painted(shapes[-1:], size).astype(np.uint8) * 255)
+            _write_png(self.folder / "areas" / f"{name}.png", painted(shapes[-1:], size).astype(np.uint8) * 255)
             deleted = labels.deleted[shapely.contains_xy(area, *(labels.deleted[:, :2] + 1e-6).T)]
             deleted = deleted / np.append(view.scale, math.sqrt(view.scale.prod())) - (*box[:2], 0)
             own = Labels(shapes[:-1], labels.classes[near], labels.origins[near], deleted)

@@ -138,7 +138,9 @@ def as_cells(table: pa.Table) -> Cells:
     if "geometry" in table.column_names:
         size = len(table["geometry"][0].as_py())
         shapes = table["geometry"].cast(pa.binary(size)).combine_chunks()
-        records = np.frombuffer(shapes.buffers()[1], _record((size - 13) // 16), len(table), shapes.offset * size)
+        records: Array = np.frombuffer(
+            shapes.buffers()[1], _record((size - 13) // 16), len(table), shapes.offset * size
+        )
         outlines = records["ring"][:, :-1].copy()
     measurements = {
         name: indices_in(table, name, _NAMES[name]).astype(np.uint8) if name in _NAMES else table[name].to_numpy()

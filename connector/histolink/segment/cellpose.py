@@ -91,6 +91,7 @@ class CellposeEngine:
             raise ValueError(f"it lacks the weights {min(missing)}")
         if IS_SAM and device.type == "cpu":
             _log.warning("Cellpose-SAM is made for a GPU, and none was found; version 3 is practical on a CPU")
+        self.model.net.to(memory_format=torch.channels_last)
         self.mpp: float | None = settings["mpp"]
         self.percentiles = percentiles_for(channels, settings)
         self.zoom = 1.0 if IS_SAM or "invert" in settings else float(self.model.diam_mean / self.model.diam_labels)
@@ -101,12 +102,13 @@ class CellposeEngine:
 
     def detector(self, survey: Survey) -> Detector:
         normalise = self.percentiles.normaliser(survey)
-        size = {} if IS_SAM else {"rescale": self.zoom}
+        # On a CPU, larger batches only fall out of the cache.
+        options = {"batch_size": 1 if self.device == "cpu" else 8} | ({} if IS_SAM else {"rescale": self.zoom})
 
         def detect(pixels: Pixels) -> Detections:
             picture = normalise(pixels)
             with self._lock, warnings.catch_warnings(action="ignore", category=UserWarning):
-                ids, flows, _ = self.model.eval(picture, channel_axis=2, normalize=False, min_size=1, **size)
+                ids, flows, _ = self.model.eval(picture, channel_axis=2, normalize=False, min_size=1, **options)
             shape = pixels.shape[:2]
             return detections_of(ids.reshape(shape), flows[2].reshape(shape), survey.mpp)
 

@@ -3,7 +3,10 @@
 from collections.abc import Callable
 from typing import NamedTuple, Protocol, TypeAlias
 
+import numpy as np
+
 from histolink.arrays import Array, Pixels
+from histolink.cells import VERTICES
 
 
 class Detections(NamedTuple):
@@ -16,6 +19,10 @@ class Detections(NamedTuple):
     confidence: Array
     logits: Array
     """The network's own map of where nuclei are. It spans the tile, at its resolution or a coarser one."""
+
+    @classmethod
+    def none(cls, logits: Array) -> "Detections":
+        return cls(np.empty((0, 2)), np.empty((0, VERTICES, 2)), np.empty(0, np.float32), logits)
 
 
 class Survey(NamedTuple):

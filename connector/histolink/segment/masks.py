@@ -6,7 +6,7 @@ from scipy.special import expit
 from skimage.measure import label
 
 from histolink.arrays import Array, kernel
-from histolink.cells import VERTICES, areas_and_centres, resampled
+from histolink.cells import areas_and_centres, resampled
 from histolink.segment.engine import Detections
 
 SMALLEST_UM2 = 20 * 0.25**2
@@ -53,7 +53,7 @@ def detections_of(ids: Array, logits: Array, mpp: float) -> Detections:
     wanted = np.sort(by_size[np.unique(id_of[by_size], return_index=True)[1]])
     wanted = wanted[(id_of[wanted] > 0) & (sizes[wanted] * mpp**2 >= SMALLEST_UM2)]
     if not len(wanted):
-        return Detections(np.empty((0, 2)), np.empty((0, VERTICES, 2)), np.empty(0, np.float32), logits)
+        return Detections.none(logits)
 
     room = 2 * int(sizes[wanted].sum() + len(wanted))
     points, owners = np.empty((room, 2)), np.empty(room, np.int64)

@@ -11,7 +11,7 @@ from histolink.errors import needing
 from histolink.segment.engine import Survey
 from histolink.slides.stains import EOSIN, HAEMATOXYLIN, Stains
 
-_STANDARD = np.array([HAEMATOXYLIN, EOSIN]) / np.linalg.norm([HAEMATOXYLIN, EOSIN], axis=1, keepdims=True)
+_STANDARD: Array = np.array([HAEMATOXYLIN, EOSIN]) / np.linalg.norm([HAEMATOXYLIN, EOSIN], axis=1, keepdims=True)
 _STANDARD_STRENGTH = np.array([0.9, 0.5])
 """Optical densities for the 99th percentile of each stain."""
 _MOST_GAIN = 3.0
@@ -41,8 +41,9 @@ def _stains_in(density: Array) -> Array:
             positive_dict=True,
             random_state=0,
         )
-    stains = stains[np.argsort(-stains[:, 0])] / np.maximum(np.linalg.norm(stains, axis=1, keepdims=True), 1e-9)
-    return stains if 0 < stains[0] @ stains[1] < _ALIKE else _STANDARD
+    stains = stains / np.maximum(np.linalg.norm(stains, axis=1, keepdims=True), 1e-9)
+    stains = stains[np.argsort(-stains[:, 0])]
+    return np.asarray(stains) if 0 < stains[0] @ stains[1] < _ALIKE else _STANDARD
 
 
 def normaliser(survey: Survey) -> Callable[[Pixels], Array]:

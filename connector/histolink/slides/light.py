@@ -29,6 +29,12 @@ def estimate_white(colours: Array) -> Array:
     return np.asarray(white, np.float64)
 
 
+def is_glass(pixels: Pixels, white: Array) -> bool:
+    """Whether nothing in a picture is even as dark as the palest nucleus."""
+    darkest = [cv2.minMaxLoc(plane)[0] for plane in cv2.split(cv2.blur(pixels, (5, 5)))]
+    return bool((darkest > 0.94 * white).all())
+
+
 def balance(pixels: Pixels, white: Array) -> Pixels:
     """Scale each channel so that glass is the same neutral grey on every slide."""
     table = np.arange(256)[:, None] * (BALANCED_WHITE / white)

@@ -74,7 +74,7 @@ class TiffPixels:
         if page.is_tiled and is_colour_jpeg(page):
             return self._decode_jpeg(stored[0][0])
         decoded = [self._decode(data, part, jpegtables=page.jpegtables)[0] for data, part in stored]
-        return np.concatenate([np.asarray(part)[0] for part in decoded], axis=-1)
+        return np.asarray(np.concatenate([np.asarray(part)[0] for part in decoded], axis=-1))
 
     def measure_full_scale(self) -> int:
         """Full brightness, from segments spread over the level."""
