@@ -80,9 +80,8 @@ def test_unlabelled_area_is_not_background(how, mixed, field, tmp_path, prelabel
     trained = histolink.train(dataset, tmp_path / "model", steps=50, hold_out=0)
     assert trained.is_better is None
     result = prelabel(field, "--model", trained.output)
-    is_sure = np.sum(result.cells["confidence"] > 0.8) / len(mixed.centres)
-    print("SURE", is_sure, np.median(result.cells["confidence"]))
-    assert is_sure < 0.5 if how == "not at all" else is_sure > 0.9
+    sure = np.sum(result.cells["confidence"] > 0.8) / len(mixed.centres)
+    assert sure < 0.5 if how == "not at all" else sure > 0.9
 
 
 def test_a_killed_run_carries_on_to_the_same_weights(tmp_path, command):
@@ -140,7 +139,7 @@ def test_bad_requests_are_named_before_anything_is_written(tmp_path, command):
 
 
 def typical_area(result):
-    cells = parquet.read_table(result.folder / "image 1" / "cells.parquet").to_pydict()
+    cells = parquet.read_table(min(result.folder.glob("*/cells.parquet"))).to_pydict()
     return np.median(np.array(cells["area_um2"])[np.array(cells["region"]) == "new"])
 
 
