@@ -17,12 +17,12 @@ import shapely
 
 import histolink
 from histolink.cells import Cells
+from histolink.kinds import NUCLEAR
 from histolink.platforms.qupath.image import Image
 from histolink.platforms.qupath.native_store import NativeStore
 from histolink.platforms.qupath.objects import READINGS
 from histolink.platforms.qupath.project import Project
 from histolink.platforms.qupath.stores import push
-from histolink.results.geojson import QUPATH_CLASSES
 from histolink.segment.stars import DIRECTIONS
 from histolink.slides.synthetic import write_pyramid
 
@@ -36,7 +36,7 @@ def nuclei(count: int) -> Cells:
     centres = 50 + np.column_stack(np.divmod(np.arange(count), across)) * (SIDE - 100) / across
     outlines = rng.uniform(12, 16, (count, len(DIRECTIONS), 1)) * DIRECTIONS
     outlines += centres[:, None]
-    cells = Cells.unmeasured(outlines, centres, rng.integers(0, 4, count, np.uint8), has_stains=True)
+    cells = Cells.unmeasured(outlines, centres, rng.integers(0, 4, count, np.uint8), NUCLEAR)
     cells.measurements.update({name: rng.uniform(30, 40, count).astype(np.float32) for name in READINGS})
     return cells
 
@@ -64,7 +64,7 @@ def with_paquo(project: Path, cells: Cells) -> float:
     from paquo.projects import QuPathProject
 
     started = time.perf_counter()
-    classes = [QuPathPathClass(name) for name in QUPATH_CLASSES]
+    classes = [QuPathPathClass(name) for name in NUCLEAR.qupath_classes]
     values = np.column_stack([cells.measurements[name] for name in READINGS]).tolist()
     with QuPathProject(project, "r+") as opened:
         hierarchy = opened.images[0].hierarchy

@@ -22,6 +22,7 @@ from fake_cytomine import LEGACY, Cytomine, serve
 from fake_cytomine.api import Refusal
 from histolink.cells import Cells
 from histolink.dataset import read_dataset
+from histolink.kinds import OUTLINES
 from histolink.pipeline import Analysis
 from histolink.platforms.cytomine import push, sync, transport
 from histolink.platforms.cytomine.frame import acceptable, well_known_text
@@ -450,9 +451,7 @@ def test_slivers_that_the_server_would_refuse_become_dots(site):
     outlines = (
         np.array([[300, 0.3], [500, 500.0]])[:, None] + DIRECTIONS * np.array([[4, 0.3], [0.001, 0.001]])[:, None]
     )
-    cells, _ = acceptable(
-        Cells.unmeasured(outlines, outlines.mean(axis=1), np.zeros(2), has_stains=False), (1200, 1000)
-    )
+    cells, _ = acceptable(Cells.unmeasured(outlines, outlines.mean(axis=1), np.zeros(2), OUTLINES), (1200, 1000))
     stored = [
         site._annotate(site.bot, {"image": site.image["id"], "location": text}) for text in well_known_text(cells, 1000)
     ]

@@ -11,7 +11,8 @@ from shapely.affinity import translate
 
 from histolink import __version__
 from histolink.errors import InputError, UnsuitableSlideError
-from histolink.markers.names import OUTLINES_ONLY, contradicts, guess_marker
+from histolink.kinds import MEMBRANE, NUCLEAR
+from histolink.markers.names import contradicts, guess_marker
 from histolink.options import AnalysisOptions, AnyPath, Options, as_paths
 from histolink.pipeline import Analysis, Settings
 from histolink.platforms.folder import content_mark, find_region_files, find_slides, source_stamp
@@ -56,7 +57,7 @@ def _prelabel_slide(
         analysis = _analysis(slide, regions, settings, options)
         tiles = analysis.nuclei(analysis.zoning.wanted, key if options.progress else None)
         draft = SlideDraft(folder, source, key, entry.patient, analysis, tiles)
-        if marker != OUTLINES_ONLY and not analysis.zoning.pooled.is_tumour:
+        if settings.kind in (NUCLEAR, MEMBRANE) and not analysis.zoning.pooled.is_tumour:
             notes.append(_NO_TUMOUR)
         draft.record |= {
             "notes": notes,

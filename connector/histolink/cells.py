@@ -8,14 +8,12 @@ import numpy as np
 import shapely
 
 from histolink.arrays import Array
+from histolink.kinds import LYMPHOCYTE, MEMBRANE, NUCLEAR, OUTLINES, SIZES, Kind, kind_with
 
-CLASSES = ("negative", "weak", "moderate", "strong")
+CLASSES = NUCLEAR.classes
 UNCLASSIFIED = len(CLASSES)
 EXCLUDED = UNCLASSIFIED + 1
-"""Reads as DAB but is not brown: pigment, pen or another chromogen. It is stored apart and never counted."""
-CLASS_NAMES = (*CLASSES, "unclassified", "excluded")
-CLASS_COLOURS = ((40, 90, 255), (0, 190, 70), (255, 205, 0), (235, 20, 20), (0, 200, 200), (140, 140, 140))
-"""Blue, green, yellow and red for the four intensities."""
+"""Reads as DAB but is no stained cell: pigment, pen, another chromogen or a deposit. It is stored apart, uncounted."""
 
 MACHINE, READER = range(2)
 ORIGINS = ("machine", "reader")
@@ -23,9 +21,7 @@ ORIGINS = ("machine", "reader")
 DOT_UM = 3.0
 """The radius given to a nucleus that someone marked with a point."""
 
-_SIZES = ("area_um2", "confidence", "sharpness")
-_STAINS = ("dab", "dab_published", "dab_nucleus", "dab_around", "haematoxylin")
-READINGS = _SIZES + _STAINS
+READINGS = (*SIZES, *NUCLEAR.readings[1:], *MEMBRANE.readings, *LYMPHOCYTE.readings)
 """The measurements that a platform keeps for us. Stored records depend on their order."""
 VERTICES = 32
 
@@ -67,24 +63,27 @@ class Cells:
     """N x vertices x (x, y); the ring is not closed."""
     centres: Array
     classes: Array
-    """Indices into `CLASS_NAMES`."""
+    """Indices into their kind's `class_names`."""
     measurements: dict[str, Array] = field(default_factory=dict)
 
     @classmethod
-    def unmeasured(cls, outlines: Array, centres: Array, classes: Array, *, has_stains: bool) -> "Cells":
+    def unmeasured(cls, outlines: Array, centres: Array, classes: Array, kind: Kind) -> "Cells":
         """With every column that the pipeline gives, holding NaN, or 0 where it is an index."""
         measurements: dict[str, Array] = {
-            name: np.full(len(classes), np.nan, np.float32)
-            for name in _SIZES + (*_STAINS, "dab_corrected") * has_stains
+            name: np.full(len(classes), np.nan, np.float32) for name in SIZES + kind.readings
         }
-        measurements |= {name: np.zeros(len(classes), np.uint8) for name in ("colour",) * has_stains + ("origin",)}
-        return cls(outlines, centres, classes, measurements)
+        indices = ("colour",) * (kind is not OUTLINES) + ("origin",)
+        return cls(
+            outlines, centres, classes, measurements | {name: np.zeros(len(classes), np.uint8) for name in indices}
+        )
 
     @classmethod
-    def none(cls, *, has_stains: bool) -> "Cells":
-        return cls.unmeasured(
-            np.empty((0, VERTICES, 2)), np.empty((0, 2)), np.empty(0, np.uint8), has_stains=has_stains
-        )
+    def none(cls, kind: Kind) -> "Cells":
+        return cls.unmeasured(np.empty((0, VERTICES, 2)), np.empty((0, 2)), np.empty(0, np.uint8), kind)
+
+    @property
+    def kind(self) -> Kind:
+        return kind_with(self.measurements)
 
     @classmethod
     def join(cls, parts: Sequence["Cells"]) -> "Cells":

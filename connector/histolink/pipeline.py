@@ -13,11 +13,14 @@ import shapely
 
 from histolink import __version__
 from histolink.arrays import Array, Pixels
-from histolink.cells import MACHINE, UNCLASSIFIED, Cells, areas_and_centres
+from histolink.cells import MACHINE, Cells, areas_and_centres
 from histolink.errors import UnsuitableSlideError
-from histolink.markers.measure import measure_colours
+from histolink.kinds import KINDS, LYMPHOCYTE, Kind
+from histolink.markers import published_her2
+from histolink.markers.dispatch import classify, finds_its_own_nuclei, grading, measuring, read
+from histolink.markers.membranes import unmixed
 from histolink.markers.names import OUTLINES_ONLY
-from histolink.markers.nuclear import classify, measure_dab
+from histolink.markers.reading import Patch
 from histolink.parallel import ordered_map
 from histolink.profile import Profile
 from histolink.progress import area_bar
@@ -36,9 +39,6 @@ from histolink.tally import Row, Tally
 
 LARGEST_FIELD_MM2 = 4.0
 """A plain picture past this size may be an export of a whole slide, control and all."""
-
-MEASURING = ("white", "haematoxylin", "dab")
-"""The profile's settings that act on pixels. The others can be applied to stored measurements."""
 
 _PATCHES, _PATCH_UM = 64, 64
 _SAMPLED_PIXELS = 4_000_000
@@ -60,6 +60,10 @@ class Settings:
     all_tumour: bool = False
     field_is_tumour: bool = True
 
+    @property
+    def kind(self) -> Kind:
+        return KINDS[self.marker]
+
     def nuclei_fingerprint(self, content_mark: str, slide: Slide, engine: Engine) -> str:
         """Equal wherever the same nuclei and classes would be found, on any machine. Scoring rules do not count."""
         inputs = (
@@ -69,10 +73,10 @@ class Settings:
             tuple(slide.bounds),
             [round(size, 6) for size in pixel_size(slide.mpp, self.mpp)],
             engine.digest,
-            self.marker == OUTLINES_ONLY,
-            [getattr(self.profile, name) for name in MEASURING],
+            self.kind.name,
+            [getattr(self.profile, name) for name in measuring(self.kind)],
         )
-        return graded_by(hashlib.sha256(ascii(inputs).encode()).hexdigest(), self.profile)
+        return graded_by(hashlib.sha256(ascii(inputs).encode()).hexdigest(), self.kind, self.profile)
 
 
 def measured_part(nuclei_fingerprint: str) -> str:
@@ -80,9 +84,9 @@ def measured_part(nuclei_fingerprint: str) -> str:
     return nuclei_fingerprint.partition(" ")[0]
 
 
-def graded_by(nuclei_fingerprint: str, profile: Profile) -> str:
+def graded_by(nuclei_fingerprint: str, kind: Kind, profile: Profile) -> str:
     """The fingerprint of the same nuclei, as that profile classes them."""
-    return f"{measured_part(nuclei_fingerprint)} {profile.method} {[float(dab) for dab in profile.thresholds]}"
+    return f"{measured_part(nuclei_fingerprint)} {grading(kind, profile)}"
 
 
 def stored_profile(stored: Mapping[str, Any]) -> Profile:
@@ -94,7 +98,7 @@ def stored_profile(stored: Mapping[str, Any]) -> Profile:
 def checked_rows(tally: Tally, profile: Profile) -> list[Row]:
     if profile.check_stain and tally.has_red_chromogen:
         raise UnsuitableSlideError(
-            f"its stained nuclei are red, not brown, so the chromogen is not DAB: {_STAIN_ADVICE}"
+            f"its stained cells are red, not brown, so the chromogen is not DAB: {_STAIN_ADVICE}"
         )
     return tally.rows()
 
@@ -147,7 +151,9 @@ class Analysis:
         self.slide, self.settings = slide, settings
         self.engine, self._workers = engine, workers
         self.mpp = pixel_size(slide.mpp, settings.mpp)
-        self.view = View(slide, self.mpp, engine.mpp or min(self.mpp))
+        has_own_nuclei = finds_its_own_nuclei(settings.kind, settings.profile)
+        self._is_exact = engine.tiling.is_exact and not has_own_nuclei
+        self.view = View(slide, self.mpp, published_her2.MPP if has_own_nuclei else engine.mpp or min(self.mpp))
         self._side = (settings.tile or engine.tiling.side) // ALIGNMENT * ALIGNMENT
         self.overview = read_overview(slide, self.mpp, workers)
         self._white = np.array(settings.profile.white or self.overview.white)
@@ -156,6 +162,11 @@ class Analysis:
         self._is_field = slide.is_plain and area_mm2 <= LARGEST_FIELD_MM2
         self._detect = detector or engine.detector(Survey(self._white, math.sqrt(self.view.mpp.prod()), self._colours))
         self.stains = stains or self._stains()
+        self.profile = settings.profile
+        """With whatever it leaves to be fitted to the slide."""
+        if has_own_nuclei:
+            outlined = ((own, self._detect(unmixed(own, self.stains)[2]).outlines) for own in self._patches)
+            self.profile = published_her2.with_stand_ins(settings.profile, outlined)
         self.set_regions(regions, settings.roi_classes)
 
     def set_regions(self, regions: Sequence[Region] | None, chosen: Sequence[str]) -> None:
@@ -222,35 +233,38 @@ class Analysis:
             )
         return TissuePieces(self._tissue, is_tumour=settings.all_tumour)
 
-    def _analyse_tile(self, core: Box) -> Tile:
-        view, tiling = self.view, self.engine.tiling
-        box = with_context(core, tiling.halo, None if tiling.is_exact else view.extent)
-        pixels = self.read(box)
+    def _find(self, pixels: Pixels) -> Detections:
         # Other networks may never have seen an empty picture, and then imagine things in one.
-        is_empty = not tiling.is_exact and is_glass(pixels, self._white)
-        anchors, outlines, confidence, logits = Detections.none(_NOTHING) if is_empty else self._detect(pixels)
-        colours = measure_colours(pixels, outlines, anchors, self.stains, math.sqrt(view.mpp.prod()))
-        if self.settings.marker == OUTLINES_ONLY:
-            measurements = {"sharpness": colours.sharpness.astype(np.float32)}
-            classes = np.full(len(anchors), UNCLASSIFIED, np.uint8)
-        else:
-            measurements = measure_dab(colours, self.stains, self.settings.profile)
-            classes = classify(measurements, self.settings.profile)
+        if not self._is_exact and is_glass(pixels, self._white):
+            return Detections.none(_NOTHING)
+        found = self._detect(pixels)
+        if found.lymphocyte_scores is not None and self.settings.kind is not LYMPHOCYTE:
+            raise UnsuitableSlideError("the model detects stained lymphocytes, and so needs --marker til")
+        return found
 
-        measurements["origin"] = np.full(len(anchors), MACHINE, np.uint8)
-        anchors = anchors + np.array(box[:2], float)
-        owned = core.grown(0 if tiling.is_exact else SLACK).holds(anchors)
+    def _analyse_tile(self, core: Box) -> Tile:
+        view, settings = self.view, self.settings
+        box = with_context(core, self.engine.tiling.halo, None if self._is_exact else view.extent)
+        corner = np.array(box[:2])
+        scanned = Box(*(np.array(view.extent) - np.tile(corner, 2)).tolist())
+        patch = Patch(self.read(box), scanned, math.sqrt(view.mpp.prod()), self.stains, self.profile, self._find)
+        found, readings = read(settings.kind, patch)
+        anchors = found.anchors + corner.astype(float)
+        owned = core.grown(0 if self._is_exact else SLACK).holds(anchors)
         owned &= self.slide.bounds.holds(anchors * view.scale, margin=0.25)
-        outlines = (outlines[owned] + np.array(box[:2], float)) * view.scale
+        outlines = (found.outlines[owned] + corner) * view.scale
         if box.within(view.extent.grown(-1)) != box:
             outlines = _shortened_to(outlines, anchors[owned] * view.scale, self.slide.bounds)
         outlines = outlines.round(2)
         areas, centres = areas_and_centres(outlines)
-        sizes = {"area_um2": (areas * math.prod(self.mpp)).astype(np.float32), "confidence": confidence[owned]}
-        cells = Cells(
-            outlines, centres, classes[owned], sizes | {name: values[owned] for name, values in measurements.items()}
-        )
-        return Tile(core, cells if self._is_field else cells[self._tissue.piece_at(centres) > 0], box, logits)
+        measurements = {name: values[owned] for name, values in (readings | {"confidence": found.confidence}).items()}
+        measurements |= {"area_um2": areas * math.prod(self.mpp), "origin": np.full(len(areas), MACHINE, np.uint8)}
+        measurements = {
+            name: values if values.dtype == np.uint8 else values.astype(np.float32)
+            for name, values in measurements.items()
+        }
+        cells = Cells(outlines, centres, classify(measurements, settings.profile), measurements)
+        return Tile(core, cells if self._is_field else cells[self._tissue.piece_at(centres) > 0], box, found.logits)
 
     def tiles(self, wanted: shapely.Geometry | None, progress: str | None = None) -> Generator[Tile, None, None]:
         """Stream the nuclei in and just around `wanted`, while later tiles are read and segmented.
@@ -266,7 +280,7 @@ class Analysis:
             seams = Seams(self._side)
             for tile in results:
                 core, cells = tile.core, tile.cells
-                if not self.engine.tiling.is_exact:
+                if not self._is_exact:
                     radii = np.sqrt(cells.measurements["area_um2"] / self.view.mpp.prod() / np.pi)
                     cells = cells[seams.first_seen(core, cells.centres / self.view.scale, radii)]
                 yield tile._replace(cells=cells)

@@ -14,6 +14,7 @@ from histolink.markers.names import MARKERS, OUTLINES_ONLY, parse_marker
 
 FORMAT_VERSION = 1
 THRESHOLDS = ("weak", "moderate", "strong")
+MEMBRANE_THRESHOLDS = ("membrane_faint", "membrane_weak", "membrane_intense")
 _LARGEST_FILE = 1 << 20
 _CHOICES = {"method": ("corrected", "published"), "allred_intensity": ("dominant", "average")}
 _RANGES = {
@@ -22,8 +23,15 @@ _RANGES = {
     "strong": (0, 1),
     "low_positive_floor": (0, 100),
     "min_cells": (0, 10**9),
+    **dict.fromkeys((*MEMBRANE_THRESHOLDS, "lymphocyte_dab"), (0, 3)),
+    "membrane_ridge": (0.01, 1),
+    "membrane_complete": (0.5, 1),
+    "membrane_stained": (0, 1),
+    "lymphocyte_smallest": (0, 500),
+    "lymphocyte_largest": (0, 500),
 }
 _VECTOR_RANGES = {"white": (50, 255), "haematoxylin": (0, 1), "dab": (0, 1)}
+_LIST_LENGTHS = {"membrane_weights": 8, "nucleus_weights": 3, "membrane_centres": 6}
 
 
 @dataclass(frozen=True)
@@ -41,10 +49,26 @@ class Profile:
     allred_intensity: str = "dominant"
     low_positive_floor: float = 0.0
     min_cells: int = 100
+    membrane_ridge: float = 0.05
+    membrane_faint: float = 0.08
+    membrane_weak: float = 0.2
+    membrane_intense: float = 0.7
+    membrane_complete: float = 0.75
+    membrane_stained: float = 0.3
+    membrane_weights: tuple[float, ...] | None = None
+    nucleus_weights: tuple[float, ...] | None = None
+    membrane_centres: tuple[float, ...] | None = None
+    lymphocyte_dab: float = 0.35
+    lymphocyte_smallest: float = 15.0
+    lymphocyte_largest: float = 80.0
 
     @property
     def thresholds(self) -> tuple[float, float, float]:
         return self.weak, self.moderate, self.strong
+
+    @property
+    def membrane_thresholds(self) -> tuple[float, float, float]:
+        return self.membrane_faint, self.membrane_weak, self.membrane_intense
 
 
 BUILT_IN = {"default": Profile(), "published": Profile(method="published")}
@@ -74,6 +98,11 @@ def _checked(key: str, value: Any) -> Any:
             raise ValueError(f"{key} must be red, green and blue, each from {low} to {high}, not {value!r}")
         length = 1 if key == "white" else math.hypot(*value)
         return tuple(part / length for part in value)
+    if key in _LIST_LENGTHS:
+        is_list = isinstance(value, list) and len(value) == _LIST_LENGTHS[key]
+        if not (is_list and all(_is_number(part, (-1e6, 1e6)) for part in value)):
+            raise ValueError(f"{key} must be {_LIST_LENGTHS[key]} numbers, as calibrate writes them, not {value!r}")
+        return tuple(value)
     if key == "check_stain":
         if not isinstance(value, bool):
             raise ValueError(f"check_stain must be true or false, not {value!r}")
@@ -88,6 +117,12 @@ def with_settings(base: Profile, table: dict[str, Any]) -> Profile:
     profile = replace(base, **{key: _checked(key, value) for key, value in settings.items()})
     if not profile.weak < profile.moderate < profile.strong:
         raise ValueError(f"thresholds must rise from weak to strong, not {profile.thresholds}")
+    if not profile.membrane_faint < profile.membrane_weak < profile.membrane_intense:
+        raise ValueError(
+            f"thresholds must rise from membrane_faint to membrane_intense, not {profile.membrane_thresholds}"
+        )
+    if profile.lymphocyte_smallest >= profile.lymphocyte_largest:
+        raise ValueError("lymphocyte_smallest must be less than lymphocyte_largest")
     # Each stain must absorb what it is known to, or the two cannot be separated.
     if profile.haematoxylin and profile.haematoxylin[0] - profile.haematoxylin[2] < 0.05:
         raise ValueError("haematoxylin must absorb more red than blue: give optical densities, not a colour")
@@ -141,7 +176,9 @@ def profiles_text(profiles: Mapping[str, Profile]) -> str:
     """The TOML from which `load_profiles` gives these profiles."""
     # A section cannot take a vector back, so one that some marker lacks is not shared.
     unshared: dict[str, Any] = {
-        key: None for key in _VECTOR_RANGES if any(getattr(own, key) is None for own in profiles.values())
+        key: None
+        for key in (*_VECTOR_RANGES, *_LIST_LENGTHS)
+        if any(getattr(own, key) is None for own in profiles.values())
     }
     shared = replace(profiles[OUTLINES_ONLY], **unshared)
     text = f"format_version = {FORMAT_VERSION}\n{_settings_text(shared, Profile(), with_thresholds=True)}"

@@ -12,11 +12,12 @@ import shapely
 
 from histolink.cells import EXCLUDED
 from histolink.errors import InputError
+from histolink.kinds import KINDS
+from histolink.markers.dispatch import measuring, regraded
 from histolink.markers.names import OUTLINES_ONLY
-from histolink.markers.nuclear import regraded
 from histolink.options import AnyPath
 from histolink.parallel import in_background
-from histolink.pipeline import MEASURING, checked_rows, graded_by, stored_profile
+from histolink.pipeline import checked_rows, graded_by, stored_profile
 from histolink.profile import Profile, load_profiles
 from histolink.regions import POOLED, Region, ShapedZones, Zone
 from histolink.results.figures import Canvas, Painter
@@ -38,7 +39,8 @@ def _applied(profile: Profile, record: Record) -> Profile:
     """The profile with any stains that the slide took from its platform. Raises if it needs the pixels."""
     used = stored_profile(record["settings"]["profile"])
     given = stored_profile(record.get("given_profile", record["settings"]["profile"]))
-    refused = [name for name in MEASURING if getattr(profile, name) not in (getattr(used, name), getattr(given, name))]
+    fixed = measuring(KINDS[record["settings"]["marker"]])
+    refused = [name for name in fixed if getattr(profile, name) not in (getattr(used, name), getattr(given, name))]
     refused += ["check_stain"] * (profile.check_stain and not record["stains_checked"])
     if refused:
         earlier = "; ".join(f"{name} = {json.dumps(getattr(used, name))}" for name in refused)
@@ -47,7 +49,7 @@ def _applied(profile: Profile, record: Record) -> Profile:
             f"keep what it was measured with ({earlier.replace('= null', 'not set')}), "
             "or prelabel or sync it with this profile"
         )
-    return replace(profile, **{name: getattr(used, name) for name in MEASURING})
+    return replace(profile, **{name: getattr(used, name) for name in fixed})
 
 
 def _zones(record: Record) -> tuple[list[Zone], Zone]:
@@ -125,7 +127,7 @@ def _rescore_slide(results: ResultFolder, key: str, profiles: dict[str, Profile]
             "counted_flags": [len(row["flags"]) for row in rows],
         }
         if "nuclei_fingerprint" in record:
-            changes["nuclei_fingerprint"] = graded_by(record["nuclei_fingerprint"], profile)
+            changes["nuclei_fingerprint"] = graded_by(record["nuclei_fingerprint"], KINDS[settings["marker"]], profile)
         record |= changes
         commit_slide(results, folder, record, figures, started)
     return record | {"outcome": "rescored"}

@@ -22,7 +22,8 @@ _COLUMNS = (
     *("slide", "patient", "region", "marker", "area_mm2", "cells", "negative", "weak", "moderate", "strong"),
     *("percent_positive", "allred_proportion", "allred_intensity", "allred", "h_score", "status", "flags"),
     *("percent_low", "percent_high", "allred_call", "hot_spot_percent", "hot_spot_x", "hot_spot_y"),
-    *("excluded", "region_class"),
+    *("excluded", "region_class", "her2_score", "her2_category", "mean_completeness", "mean_intensity"),
+    *("lymphocytes", "lymphocytes_per_mm2"),
 )
 
 _log = logging.getLogger(__name__)
@@ -71,7 +72,11 @@ def summary(record: Record) -> str:
     row = record["rows"][-1]
     parts = [LABELS[row["marker"]], f"{row['cells']:,} nuclei"]
     if row["percent_positive"] is not None:
-        parts.append(f"{percent_text(row['percent_positive'])}% positive")
+        parts.append(f"{percent_text(row['percent_positive'])}% {'stained' if row['marker'] == 'her2' else 'positive'}")
+    if row.get("her2_score"):
+        parts.append(f"score {row['her2_score']} ({row['her2_category']})")
+    if row.get("lymphocytes_per_mm2") is not None:
+        parts.append(f"{row['lymphocytes']:,} lymphocytes, {row['lymphocytes_per_mm2']:,.0f} per mm²")
     parts += [f"{name} {row[name.lower()]}" for name in ("Allred", "status") if row[name.lower()] is not None]
     flags = f" [{', '.join(row['flags'])}]" if row["flags"] else ""
     outcome = f" ({record['outcome']})" if "outcome" in record else ""

@@ -3,24 +3,27 @@
 from collections import defaultdict
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Any, TypeAlias
 
 import numpy as np
 
 from histolink.arrays import Array
-from histolink.cells import CLASS_NAMES, CLASSES, EXCLUDED, UNCLASSIFIED, Cells
+from histolink.cells import CLASSES, EXCLUDED, UNCLASSIFIED, Cells
+from histolink.her2_score import call_of
+from histolink.kinds import KINDS, LYMPHOCYTE, MEMBRANE, NUCLEAR, OUTLINES
+from histolink.markers.dispatch import finds_its_own_nuclei
 from histolink.markers.hotspot import find_hot_spot
-from histolink.markers.names import OUTLINES_ONLY
 from histolink.markers.nuclear import RED, REDDISH, STAIN
+from histolink.markers.published_her2 import slide_class
 from histolink.profile import Profile
 from histolink.regions import Zone
-from histolink.score import Score, score_counts
+from histolink.score import Score, score_counts, score_lymphocytes, with_her2_call
 
 Row: TypeAlias = dict[str, Any]
 
 _BLURRED_BELOW = 0.325
-_BROWN_AROUND, _BLURRED, _BROWN, _RED = range(len(CLASS_NAMES), len(CLASS_NAMES) + 4)
+_BROWN_AROUND, _BLURRED, _BROWN, _RED = range(EXCLUDED + 1, EXCLUDED + 5)
 _FLAG_SHARES = {
     "brown_background": (_BROWN_AROUND, 0.25),
     "blurred": (_BLURRED, 0.5),
@@ -38,6 +41,9 @@ class Tally:
         self._marker, self._profile, self._mpp = marker, profile, np.array(mpp)
         self._is_pooled = np.array([zone.is_pooled for zone in zones], bool)
         self._sums = np.zeros((len(self._zones), _RED + 1), np.int64)
+        self._kind = KINDS[marker]
+        self._features = np.zeros((len(self._zones), 3))
+        """HER2: the cells that were measured, and the sums of their completeness and intensity."""
         self._spots: dict[int, list[Array]] = defaultdict(list)
 
     def add(self, cells: Cells, nuclei: Array, zones: Array) -> None:
@@ -45,8 +51,9 @@ class Tally:
         traits = np.zeros((len(cells), _RED + 1), bool, order="F")
         traits[np.arange(len(cells)), cells.classes] = True
         traits[:, _BLURRED] = cells.measurements["sharpness"] < _BLURRED_BELOW
-        if self._marker != OUTLINES_ONLY:
+        if self._kind is NUCLEAR:
             traits[:, _BROWN_AROUND] = cells.measurements["dab_around"] > self._profile.weak
+        if self._kind is not OUTLINES:
             colour = cells.measurements["colour"]
             traits[:, _BROWN] = (colour == STAIN) & (cells.classes > 0)
             traits[:, _RED] = ((colour == RED) | (colour == REDDISH)) & (cells.classes > 0)
@@ -54,6 +61,12 @@ class Tally:
         groups[len(self._zones) - 1] = np.flatnonzero(np.bincount(nuclei[self._is_pooled[zones]]))
         for zone, members in groups.items():
             self._sums[zone] += [np.count_nonzero(trait[members]) for trait in traits.T]
+            if self._kind is MEMBRANE:
+                features = np.column_stack(
+                    [cells.measurements[name][members] for name in ("completeness", "intensity")]
+                )
+                features = features[(cells.classes[members] != EXCLUDED) & ~np.isnan(features[:, 0])]
+                self._features[zone] += [len(features), *features.sum(axis=0, dtype=float)]
             if self._marker == "ki67" and self._zones[zone].is_tumour:
                 counted = members[cells.classes[members] != EXCLUDED]
                 spots = np.column_stack([cells.centres.take(counted, axis=0) * self._mpp, cells.classes[counted] > 0])
@@ -73,17 +86,33 @@ class Tally:
         x, y = (spot.centre / self._mpp).round().tolist()
         return {"hot_spot_percent": spot.percent, "hot_spot_x": int(x), "hot_spot_y": int(y)}
 
+    def _score(self, index: int) -> Score:
+        zone, sums, profile = self._zones[index], self._sums[index].tolist(), self._profile
+        if self._kind is OUTLINES:
+            return Score(sums[UNCLASSIFIED], flags=("outlines_only",))
+        if self._kind is LYMPHOCYTE:
+            return score_lymphocytes(sum(sums[:UNCLASSIFIED]), sum(sums[1:UNCLASSIFIED]), zone.area_mm2)
+        by_centres = finds_its_own_nuclei(self._kind, profile)
+        counts = dict(zip(CLASSES, sums, strict=False))
+        score = score_counts(**counts, marker=self._marker, profile=profile, tumour=zone.is_tumour and not by_centres)
+        measured, *totals = self._features[index].tolist()
+        if not measured:
+            return score
+        completeness, intensity = (round(total / measured, 5) for total in totals)
+        score = replace(score, mean_completeness=completeness, mean_intensity=intensity)
+        if not (by_centres and zone.is_tumour):
+            return score
+        nearest = slide_class(completeness, intensity, profile.membrane_centres)
+        if nearest is None:
+            return replace(score, flags=(*score.flags, "not_calibrated"))
+        return with_her2_call(score, call_of(nearest, is_ultralow=bool(score.percent_positive)))
+
     def _row(self, index: int) -> Row:
-        zone, sums = self._zones[index], self._sums[index].tolist()
-        if self._marker == OUTLINES_ONLY:
-            score = Score(sums[UNCLASSIFIED], flags=("outlines_only",))
-        else:
-            counts = dict(zip(CLASSES, sums, strict=False))
-            score = score_counts(**counts, marker=self._marker, profile=self._profile, tumour=zone.is_tumour)
+        zone, sums, score = self._zones[index], self._sums[index].tolist(), self._score(index)
         found = sum(sums[: EXCLUDED + 1])
         flags = [*score.flags, *zone.flags]
         flags += [flag for flag, (trait, share) in _FLAG_SHARES.items() if sums[trait] > share * found]
-        if self._marker != OUTLINES_ONLY and not zone.is_tumour:
+        if self._kind in (NUCLEAR, MEMBRANE) and not zone.is_tumour:
             flags.append("not_tumour_region")
         described = {
             "patient": zone.region.patient,

@@ -31,6 +31,8 @@ inputs:
       - er
       - pr
       - ki67
+      - her2
+      - til
       - none
     optional: true
   mpp:

@@ -3,7 +3,8 @@ name: histolink score
 name_short: histolink_score
 namespace: org.histolink.score
 version: 0.1.0
-description: Finds and classes nuclei, and scores ER, PR or Ki-67. For research only.
+description: Finds and classes nuclei, and scores ER, PR, Ki-67, HER2 or lymphocytes.
+  For research only.
 authors:
 - first_name: histolink
   last_name: maintainers
@@ -31,6 +32,8 @@ inputs:
       - er
       - pr
       - ki67
+      - her2
+      - til
     optional: false
   mpp:
     display_name: Microns per pixel

@@ -4,7 +4,7 @@ import re
 import unicodedata
 from typing import NamedTuple
 
-from histolink.markers.names import NUCLEAR, SPELLINGS
+from histolink.markers.names import NUCLEAR_MARKERS, SPELLINGS
 
 # Of several columns in one role, the one with the earliest name here is used.
 _ROLES = {
@@ -45,7 +45,7 @@ _MEASURES = {
     "status": r"status",
 }
 # ER and PR come last, since they are also initials.
-_MARKERS = {"her2": r"her ?2(?: neu)?"} | {marker: SPELLINGS[marker] for marker in reversed(NUCLEAR)}
+_MARKERS = {"her2": r"her ?2(?: neu)?"} | {marker: SPELLINGS[marker] for marker in reversed(NUCLEAR_MARKERS)}
 
 
 class Heading(NamedTuple):

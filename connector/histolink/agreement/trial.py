@@ -15,6 +15,7 @@ from histolink.arrays import Array
 from histolink.cells import Cells
 from histolink.dataset import Field
 from histolink.errors import InputError, SlideError
+from histolink.kinds import OUTLINES
 from histolink.parallel import default_workers
 from histolink.pipeline import Analysis, Settings, Tile
 from histolink.segment.engine import Detector, Engine, Survey
@@ -73,7 +74,7 @@ def _outcome(engine: Engine, truth: Truth, detector: Detector | None) -> Outcome
             seconds = time.perf_counter() - started
     except SlideError as error:
         raise InputError(f"{field.image_path}: {error}") from error
-    cells = Cells.join([Cells.none(has_stains=False), *(tile.cells for tile in tiles)])
+    cells = Cells.join([Cells.none(OUTLINES), *(tile.cells for tile in tiles)])
     counts, is_found = count(truth, cells)
     histograms = logit_histograms(truth, _logit_map(tiles, analysis, truth.known.shape))
     return Outcome(truth, cells, counts, histograms, is_found, seconds)

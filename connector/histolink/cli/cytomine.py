@@ -4,7 +4,7 @@ from typing import Any
 
 import histolink
 from histolink.cli.console import conclude
-from histolink.cli.options import add_analysis_options, add_command, add_mpp, add_sync_options
+from histolink.cli.options import add_analysis_options, add_command, add_pull_options, add_sync_options
 from histolink.platforms.cytomine.apps import SET_BY_SERVER, parameters_of
 
 
@@ -92,7 +92,7 @@ def add_to(commands: Any) -> None:
     )
     _add_login(pull)
     pull.add_argument("-o", "--output", required=True, metavar="OUT", help="the dataset folder")
-    add_mpp(pull)
+    add_pull_options(pull)
     _add_choice(pull)
 
     _add_login(

@@ -38,8 +38,13 @@ def add_sync_options(parser: argparse.ArgumentParser, default_folder: str) -> No
     parser.add_argument("--forget-deletions", action="store_true", help="bring back the nuclei that people deleted")
 
 
-def add_mpp(parser: Any) -> None:
+def _add_mpp(parser: Any) -> None:
     parser.add_argument("--mpp", help="µm per pixel, as in 0.25 or 0.25x0.5; overrides the stated size")
+
+
+def add_pull_options(parser: argparse.ArgumentParser) -> None:
+    _add_mpp(parser)
+    parser.add_argument("--marker", help="that of images that were never synced (default: from the name)")
 
 
 def add_model_options(parser: Any, model_help: str) -> None:
@@ -60,8 +65,12 @@ def add_analysis_options(parser: argparse.ArgumentParser) -> None:
     """Options that are not given are left out, so that their defaults live in the Python API alone."""
     group = parser.add_argument_group("analysis", argument_default=argparse.SUPPRESS)
     add = group.add_argument
-    add("--marker", metavar="er|pr|ki67|none", help="what to score; none gives outlines only (default: from the name)")
-    add_mpp(group)
+    add(
+        "--marker",
+        metavar="er|pr|ki67|her2|til|none",
+        help="what to score; none gives outlines only (default: from the name)",
+    )
+    _add_mpp(group)
     add("--profile", help="default, published, or a TOML file of settings for each marker")
     add("--slides-table", metavar="TABLE", help="CSV or xlsx with the columns slide, patient, marker, profile")
     add_model_options(group, "a model folder or file, or the name of a published model")

@@ -3,7 +3,7 @@ from typing import Any
 
 import histolink
 from histolink.cli.console import conclude
-from histolink.cli.options import add_analysis_options, add_command, add_mpp, add_roi_class, add_sync_options
+from histolink.cli.options import add_analysis_options, add_command, add_pull_options, add_roi_class, add_sync_options
 
 
 def _add_project(parser: argparse.ArgumentParser) -> None:
@@ -42,7 +42,7 @@ def add_to(commands: Any) -> None:
     pull = add_command(actions, "pull", "Write regions and corrected nuclei as a dataset folder.", _pull)
     _add_project(pull)
     pull.add_argument("-o", "--output", required=True, metavar="OUT", help="the dataset folder")
-    add_mpp(pull)
+    add_pull_options(pull)
 
     create = add_command(actions, "create", "Make a new project from a result folder.", _create)
     create.add_argument("results", metavar="RESULTS", help="the -o folder of histolink prelabel")

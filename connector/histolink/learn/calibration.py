@@ -21,7 +21,7 @@ from histolink.errors import InputError
 from histolink.learn.calibration_nuclei import LabelledNuclei, check_enough_labels, is_graded
 from histolink.learn.calibration_scores import SlideScores
 from histolink.learn.calibration_search import Comparison, compare, fit, held_back, held_out_tallies
-from histolink.markers.names import LABELS, NUCLEAR, OUTLINES_ONLY, parse_marker
+from histolink.markers.names import LABELS, NUCLEAR_MARKERS, OUTLINES_ONLY, parse_marker
 from histolink.options import AnalysisOptions, AnyPath
 from histolink.profile import THRESHOLDS, Profile, load_profiles, profiles_text
 from histolink.results.files import write_atomically
@@ -138,7 +138,7 @@ def _from_dataset(
     with tempfile.TemporaryDirectory(prefix="histolink-") as results, _without_slide_summaries():
         for mpp, images in by_size.items():
             # Every nuclear marker is measured alike.
-            own: AnalysisOptions = {"mpp": mpp, "marker": marker or NUCLEAR[0]}
+            own: AnalysisOptions = {"mpp": mpp, "marker": marker or NUCLEAR_MARKERS[0]}
             failures += prelabel(images, results, **(options | own)).failures
         if len(failures) == len(fields):
             raise InputError(f"no image could be analysed; {failures[0].slide}: {failures[0].error}")
@@ -219,19 +219,19 @@ def calibrate(
     failures: list[Failure] = []
 
     def start_for(marker: str | None) -> Profile:
-        if marker is None and len({profiles[own] for own in NUCLEAR}) > 1:
+        if marker is None and len({profiles[own] for own in NUCLEAR_MARKERS}) > 1:
             raise InputError("the starting profile differs by marker: choose one with --marker")
-        if marker not in (*NUCLEAR, None):
-            raise InputError(f"thresholds are calibrated for {', '.join(NUCLEAR)}, not for marker {marker}")
-        return profiles[marker or NUCLEAR[0]]
+        if marker not in (*NUCLEAR_MARKERS, None):
+            raise InputError(f"thresholds are calibrated for {', '.join(NUCLEAR_MARKERS)}, not for marker {marker}")
+        return profiles[marker or NUCLEAR_MARKERS[0]]
 
     evidence: LabelledNuclei | SlideScores
     if scores:
         records = finished_records(folder)
-        present = {record["settings"]["marker"] for record in records.values()} & set(NUCLEAR)
+        present = {record["settings"]["marker"] for record in records.values()} & set(NUCLEAR_MARKERS)
         start = start_for(marker := _one_marker(given, present, folder))
         if marker is None or marker not in present:
-            raise InputError(f"{folder} holds no slide that was analysed as {marker or ' or '.join(NUCLEAR)}")
+            raise InputError(f"{folder} holds no slide that was analysed as {marker or ' or '.join(NUCLEAR_MARKERS)}")
         records = {key: record for key, record in records.items() if record["settings"]["marker"] == marker}
         evidence = SlideScores(folder, records, consensus_by_slide(folder, Path(scores), marker), marker, start, notes)
     else:

@@ -15,7 +15,7 @@ from histolink import __version__
 from histolink.agreement.trial import Outcome
 from histolink.agreement.truth import Labelled
 from histolink.arrays import Array, Pixels
-from histolink.results.figures import data_uri, draw_rings
+from histolink.results.pictures import data_uri, draw_rings
 from histolink.results.report import template
 
 TRUE, FOUND = (0, 220, 60), (255, 215, 0)

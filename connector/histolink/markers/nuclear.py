@@ -1,11 +1,9 @@
 """Nuclear markers (ER, PR, Ki-67): from a nucleus's colours to its DAB, and from that to its class."""
 
-from dataclasses import replace
-
 import numpy as np
 
 from histolink.arrays import Array
-from histolink.cells import EXCLUDED, MACHINE, Cells
+from histolink.cells import EXCLUDED
 from histolink.markers.measure import Colours
 from histolink.profile import Profile
 from histolink.slides.stains import DAB_IN_GREY, DENSITY_PER_UNIT, Stains, is_red
@@ -27,9 +25,10 @@ def _opacity(density: Array) -> Array:
     return np.asarray(np.interp(np.minimum(np.minimum(red, green), blue), _OPAQUE, (0, 1)))
 
 
-def _dab_less_leak(density: Array, opacity: Array, stains: Stains) -> Array:
+def dab_less_leak(density: Array, stains: Stains, opacity: Array | None = None) -> Array:
     """DAB, less what dark haematoxylin and grey add to it. Pure, moderate stain loses nothing."""
     haematoxylin, eosin, dab = np.moveaxis(density @ stains.unmixing, -1, 0)
+    opacity = _opacity(density) if opacity is None else opacity
     # Stray light turns dark blue towards grey.
     leak = _DARK_LEAK * np.maximum(haematoxylin - _DARK_HAEMATOXYLIN, 0) + DAB_IN_GREY * np.maximum(-eosin, 0)
     return np.asarray(np.maximum(dab - leak * (1 - opacity), 0))
@@ -58,9 +57,9 @@ def _is_under_ink(colours: Colours, stains: Stains) -> Array:
     return np.asarray(np.count_nonzero(is_foreign & (dab > np.maximum(0.85 * own, 0.25)[:, None]), axis=1) >= 2)
 
 
-def _colour(colours: Colours, opacity: Array, stains: Stains) -> Array:
+def colour_of(colours: Colours, stains: Stains) -> Array:
     """Indices into `COLOUR_NAMES`."""
-    red, green, blue = colours.whole.T
+    (red, green, blue), opacity = colours.whole.T, _opacity(colours.core)
     strength = np.linalg.norm(colours.whole, axis=1)
     # Black absorbs all colours alike, while a mix of the two stains absorbs green most.
     neutral = (np.maximum(green, blue) - red < (0.04 + 0.1 * opacity) * strength) & (blue > 0.8 * red)
@@ -76,8 +75,8 @@ def measure_dab(colours: Colours, stains: Stains, profile: Profile) -> dict[str,
     """Each step from the published reading to the one that is classed, so that every class can be explained."""
     opacity = _opacity(colours.core)
     # On a clean nucleus the mean of the whole is the lower; where brown spills in at the edge, the core's is.
-    nucleus = np.minimum(*(_dab_less_leak(part, opacity, stains) for part in (colours.whole, colours.core)))
-    around = _typical_sector(_dab_less_leak(colours.around, _opacity(colours.around), stains))
+    nucleus = np.minimum(*(dab_less_leak(part, stains, opacity) for part in (colours.whole, colours.core)))
+    around = _typical_sector(dab_less_leak(colours.around, stains))
     amounts = {
         "dab_corrected": _less_surroundings(nucleus, around, opacity) / DENSITY_PER_UNIT,
         "dab_published": colours.published_dab,
@@ -87,24 +86,12 @@ def measure_dab(colours: Colours, stains: Stains, profile: Profile) -> dict[str,
         "sharpness": colours.sharpness,
     }
     amounts["dab"] = amounts[f"dab_{profile.method}"]
-    return {name: values.astype(np.float32) for name, values in amounts.items()} | {
-        "colour": _colour(colours, opacity, stains)
-    }
+    return amounts | {"colour": colour_of(colours, stains)}
 
 
 def classify(measurements: dict[str, Array], profile: Profile) -> Array:
-    """Indices into `CLASS_NAMES`. A reading exactly on a threshold takes the lower class, as published."""
+    """A reading exactly on a threshold takes the lower class, as published."""
     classes = np.searchsorted(np.array(profile.thresholds, np.float32), measurements["dab"]).astype(np.uint8)
     if profile.method != "published":
         classes[(classes > 0) & (measurements["colour"] >= RED)] = EXCLUDED
     return classes
-
-
-def regraded(cells: Cells, profile: Profile) -> Cells:
-    """The same nuclei as the profile reads and classes them. Those of readers stay as they are."""
-    if "dab" not in cells.measurements:
-        return cells
-    own = cells.measurements
-    is_machine = own["origin"] == MACHINE
-    own = own | {"dab": np.where(is_machine, own[f"dab_{profile.method}"], own["dab"])}
-    return replace(cells, classes=np.where(is_machine, classify(own, profile), cells.classes), measurements=own)

@@ -9,6 +9,7 @@ from scipy.spatial import KDTree
 
 from histolink.arrays import Array
 from histolink.cells import DOT_UM, READER, UNCLASSIFIED, Cells, resampled
+from histolink.kinds import OUTLINES
 from histolink.platforms.outline_keys import keys_of
 from histolink.platforms.present import AS_FOUND, NOT_COUNTED, POSITIVE, Present
 
@@ -64,7 +65,7 @@ def count_corrections(
     present: Present, rows: Array, entries: Array, machine: Cells, mpp: tuple[float, float]
 ) -> Corrections:
     """`entries` are the ledger's for the `rows`, with key 0 for those that a person added."""
-    is_scored, is_ours = "dab" in machine.measurements, entries["key"] > 0
+    is_scored, is_ours = machine.kind is not OUTLINES, entries["key"] > 0
     classes, middles, shapes = present.classes[rows], present.centres[rows], present.shapes(rows)
     # One that was pushed without a grade has not had its grade taken away.
     classes[is_ours & (classes == UNCLASSIFIED) & (entries["class"] == UNCLASSIFIED)] = AS_FOUND
@@ -96,7 +97,7 @@ def count_corrections(
     counts = speaks & (classes >= 0) & (classes < UNCLASSIFIED) if is_scored else speaks
     outlines = resampled(shapes[counts]).round(2)
     classes = classes if is_scored else np.full(len(rows), UNCLASSIFIED)
-    cells = present.cells(rows[counts], outlines, middles[counts], classes[counts], has_stains=is_scored)
+    cells = present.cells(rows[counts], outlines, middles[counts], classes[counts], machine.kind)
     cells.measurements["area_um2"] = (shapely.area(shapes[counts]) * np.prod(mpp)).astype(np.float32)
     cells.measurements["origin"][:] = READER
     return Corrections(cells, np.unique(hidden), middles[disputed])

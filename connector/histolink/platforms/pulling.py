@@ -45,7 +45,11 @@ def labelled_zones(plan: Plan, ledger: Ledger | None, class_names: Array) -> Ite
             zone = _reshaped(zone, shapely.intersection(zone.region.shape, synced))
         zone = _reshaped(zone, without(zone.region.shape, unlabelled))
         classes = np.array(
-            [label_of(*pair) for pair in zip(present.classes[rows].tolist(), class_names[rows], strict=True)], object
+            [
+                label_of(*pair, present.kind)
+                for pair in zip(present.classes[rows].tolist(), class_names[rows], strict=True)
+            ],
+            object,
         )
         origins = np.where(np.isin(rows, plan.corrected), "reader", "machine").astype(object)
         yield zone, Labels(present.shapes(rows), classes, origins, deleted)

@@ -10,8 +10,7 @@ import shapely
 
 from histolink.arrays import Array
 from histolink.cells import Cells
-from histolink.markers.names import OUTLINES_ONLY
-from histolink.markers.nuclear import regraded
+from histolink.markers.dispatch import regraded
 from histolink.options import Options
 from histolink.pipeline import Analysis, Settings, measured_part, stored_profile
 from histolink.platforms.ledger import Ledger
@@ -127,7 +126,7 @@ class Finder:
         progress: bool,
     ) -> None:
         self._survey, self._label = survey, key if progress else None
-        self.cells = empty = Cells.none(has_stains=settings.marker != OUTLINES_ONLY)
+        self.cells = empty = Cells.none(settings.kind)
         """Holds the nuclei of every region asked for so far, and maybe more."""
         self._load = partial(NucleusCache.load, results, key, measured_part(fingerprint), empty)
         self._profile = settings.profile

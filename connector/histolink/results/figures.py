@@ -3,22 +3,21 @@
 What no profile changes is kept apart as a backdrop, from which a rescore paints the pictures again without the slide.
 """
 
-import base64
-import io
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import cv2
 import numpy as np
 import shapely
-from PIL import Image
 
 from histolink.arrays import Array, Pixels
-from histolink.cells import CLASS_COLOURS, EXCLUDED, UNCLASSIFIED, Cells
-from histolink.markers.names import OUTLINES_ONLY
+from histolink.cells import EXCLUDED, UNCLASSIFIED, Cells
+from histolink.kinds import KINDS, LYMPHOCYTE, MEMBRANE, NUCLEAR, OUTLINES
 from histolink.markers.nuclear import RED
 from histolink.pipeline import Analysis, Batch
 from histolink.profile import Profile
+from histolink.results.membrane_figures import example_cells, membrane_plot
+from histolink.results.pictures import data_uri, draw_cells, draw_rings, pixels_in
 from histolink.slides.slide import Box
 
 HISTOGRAM_BINS = 80
@@ -31,6 +30,7 @@ _CELLULAR = 0.6
 """A field is shown only if it has this share of the nuclei in the most crowded one."""
 _BACKDROP_QUALITY = 92
 _HEAT_UM = 60
+_DENSITY_SCALES = (100, 200, 500, 1000, 2000, 5000, 10_000, 20_000)
 
 
 class _Field(NamedTuple):
@@ -45,36 +45,6 @@ class _Field(NamedTuple):
 
 def _is_positive(cells: Cells) -> Array:
     return (cells.classes > 0) & (cells.classes < UNCLASSIFIED)
-
-
-def data_uri(pixels: Pixels, quality: int = 82) -> str:
-    options = [
-        cv2.IMWRITE_JPEG_QUALITY,
-        quality,
-        cv2.IMWRITE_JPEG_SAMPLING_FACTOR,
-        cv2.IMWRITE_JPEG_SAMPLING_FACTOR_444,
-    ]
-    _, packed = cv2.imencode(".jpg", cv2.cvtColor(pixels, cv2.COLOR_RGB2BGR), options)
-    return "data:image/jpeg;base64," + base64.b64encode(packed.tobytes()).decode()
-
-
-def jpeg_in(uri: str) -> bytes:
-    return base64.b64decode(uri.partition(",")[2])
-
-
-def _pixels_in(uri: str) -> Pixels:
-    return np.array(Image.open(io.BytesIO(jpeg_in(uri))))
-
-
-def draw_rings(pixels: Pixels, rings: Any, colour: tuple[int, int, int], thickness: int) -> None:
-    # OpenCV puts a pixel's centre at whole coordinates, and takes fractions as fixed point.
-    fixed = [((np.asarray(ring) - 0.5) * 16).round().astype(np.int32) for ring in rings]
-    cv2.polylines(pixels, fixed, True, colour, thickness, cv2.LINE_AA, shift=4)
-
-
-def draw_cells(pixels: Pixels, outlines: Array, classes: Array, thickness: int = 1) -> None:
-    for kind, colour in enumerate(CLASS_COLOURS):
-        draw_rings(pixels, outlines[classes == kind], colour, thickness)
 
 
 class Canvas(NamedTuple):
@@ -99,12 +69,13 @@ class Painter:
 
     def __init__(self, canvas: Canvas, marker: str, profile: Profile) -> None:
         self._canvas, self._size = canvas, canvas.thumbnail_size
-        self._is_scored = marker != OUTLINES_ONLY
+        self._kind = KINDS[marker]
         bins = np.ceil(np.array(canvas.size_um) / max(_HEAT_UM / 3, max(canvas.size_um) / _THUMBNAIL * 2)).astype(int)
         self._heat = np.zeros((bins[1], bins[0], 2), np.float32)
         self._histogram_end = 2 * profile.strong
         self._histogram = np.zeros(HISTOGRAM_BINS, int)
         self._classes = [np.empty(0, np.uint8)]
+        self._membranes = [np.empty((0, 2), np.float32)]
 
     def add(self, cells: Cells) -> None:
         self._classes.append(cells.classes)
@@ -112,26 +83,40 @@ class Painter:
         fractions = np.clip(self._canvas.fractions(cells.centres), 0, 1 - 1e-9)
         columns, rows = (fractions * self._heat.shape[1::-1]).astype(int).T
         np.add.at(self._heat, (rows, columns, _is_positive(cells).astype(int)), counted.astype(np.float32))
-        if self._is_scored:
+        if self._kind is MEMBRANE:
+            self._membranes.append(
+                np.column_stack([cells.measurements[name] for name in ("completeness", "intensity")])
+            )
+        if self._kind is NUCLEAR:
             dab = cells.measurements["dab"][counted]
             bins = np.minimum(dab[dab >= 0] / self._histogram_end * HISTOGRAM_BINS, HISTOGRAM_BINS - 1)
             self._histogram += np.bincount(bins.astype(int), minlength=HISTOGRAM_BINS)
 
+    def _per_mm2(self, counts: Array) -> Array:
+        return np.asarray(counts * counts.size * 1e6 / np.prod(self._canvas.size_um))
+
+    def _densest(self) -> int:
+        """A round top for the scale of lymphocytes per mm²."""
+        density = self._per_mm2(cv2.GaussianBlur(self._heat, (0, 0), 1.2)[..., 1])
+        high = np.quantile(density[density > 0], 0.99) if density.any() else 0
+        return next((scale for scale in _DENSITY_SCALES if scale >= high), _DENSITY_SCALES[-1])
+
     def _with_heat(self, plain: Pixels) -> Pixels:
-        """Colour is the positive share nearby, and fades where there are few nuclei."""
+        """Colour is the positive share or the lymphocyte density nearby, and fades where there are few nuclei."""
         negative, positive = cv2.split(cv2.GaussianBlur(self._heat, (0, 0), 1.2))
         total = np.maximum(negative + positive, 1e-6)
         usual = float(np.median(self._heat.sum(axis=2)[self._heat.any(axis=2)])) if self._heat.any() else 1
+        level = self._per_mm2(positive) / self._densest() if self._kind is LYMPHOCYTE else positive / total
         share, opacity = (
             cv2.resize(plane, self._size.tolist())
-            for plane in (255 * positive / total, 0.7 * np.clip(2.5 * total / usual - 0.2, 0, 1))
+            for plane in (255 * np.minimum(level, 1), 0.7 * np.clip(2.5 * total / usual - 0.2, 0, 1))
         )
         scale = cv2.resize(np.array(HEAT_COLOURS, np.uint8)[:, None], (1, 320))[32:288]
         return cv2.blendLinear(plain, cv2.applyColorMap(share.astype(np.uint8), scale), 1 - opacity, opacity)
 
     def _thumbnails(self, plain: Pixels, shapes: Sequence[shapely.Geometry]) -> dict[str, str]:
         pictures = {"thumbnail": plain}
-        if self._is_scored:
+        if self._kind is not OUTLINES:
             pictures["heat_map"] = self._with_heat(plain)
         rings = shapely.get_rings(shapely.get_parts(shapes)) if shapes else []
         borders = [self._canvas.fractions(np.array(ring.coords)) * self._size for ring in rings]
@@ -140,20 +125,27 @@ class Painter:
         return {name: data_uri(picture) for name, picture in pictures.items()}
 
     def _sample_field(self, field: dict[str, Any]) -> dict[str, Any]:
-        plain, classes = _pixels_in(field["picture"]), np.concatenate(self._classes)[field["rows"]]
+        plain, classes = pixels_in(field["picture"]), np.concatenate(self._classes)[field["rows"]]
         pixels = cv2.resize(plain, None, fx=_FIELD_ZOOM, fy=_FIELD_ZOOM, interpolation=cv2.INTER_CUBIC)
         counted = classes != EXCLUDED
-        draw_cells(pixels, np.array(field["outlines"])[counted] * _FIELD_ZOOM, classes[counted])
+        draw_cells(pixels, np.array(field["outlines"])[counted] * _FIELD_ZOOM, classes[counted], self._kind)
         return {"picture": data_uri(pixels)} | {name: field[name] for name in ("x", "y", "width_um")}
+
+    def _of_marker(self, backdrop: dict[str, Any]) -> dict[str, Any]:
+        if self._kind is MEMBRANE:
+            cells = np.concatenate(self._membranes), np.concatenate(self._classes)
+            return {"plot": membrane_plot(*cells), "examples": example_cells(*cells, backdrop["fields"])}
+        return {"densest": self._densest()} if self._kind is LYMPHOCYTE else {}
 
     def render(self, backdrop: dict[str, Any], shapes: Sequence[shapely.Geometry]) -> dict[str, Any]:
         """`shapes` are those of the zones."""
-        return self._thumbnails(_pixels_in(backdrop["thumbnail"]), shapes) | {
+        return self._thumbnails(pixels_in(backdrop["thumbnail"]), shapes) | {
             "width_mm": self._canvas.size_um[0] / 1000,
             "fields": [self._sample_field(field) for field in backdrop["fields"]],
-            "histogram": self._histogram.tolist() if self._is_scored else [],
+            "histogram": self._histogram.tolist() if self._kind is NUCLEAR else [],
             "histogram_end": self._histogram_end,
             "backdrop": backdrop,
+            **self._of_marker(backdrop),
         }
 
 
@@ -172,7 +164,7 @@ class Figures:
         self._painter.add(cells)
         points = cells.centres / view.scale
         is_nucleus = cells.measurements.get("colour", np.zeros(len(cells))) < RED
-        dab = np.nan_to_num(cells.measurements.get("dab_corrected", np.zeros(len(cells))))
+        dab = np.nan_to_num(cells.measurements[cells.kind.readings[0]]) if cells.kind.readings else np.zeros(len(cells))
         for box in batch.core.within(view.extent).split(_FIELD):
             if (inside := box.holds(points) & is_nucleus).any():
                 rows = np.flatnonzero(box.grown(_FIELD // 16).holds(points))

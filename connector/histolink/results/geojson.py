@@ -7,21 +7,27 @@ import orjson
 from isal import igzip
 
 from histolink.arrays import Array
-from histolink.cells import CLASS_COLOURS, UNCLASSIFIED, Cells
+from histolink.cells import UNCLASSIFIED, Cells
+from histolink.kinds import Kind
 from histolink.results.files import FORMAT_VERSION
 
-QUPATH_CLASSES = ("Negative", "1+", "2+", "3+")
 GZIP_ABOVE = 50_000
-_MEASUREMENTS = {"area_um2": "Area µm^2", "dab": "DAB"}
+_MEASUREMENTS = {
+    "area_um2": "Area µm^2",
+    "dab": "DAB",
+    "completeness": "Completeness",
+    "intensity": "Intensity",
+    "ring_dab": "Ring DAB",
+}
 _START = b'{"type":"FeatureCollection","histolink":{"format_version":%d},"features":[' % FORMAT_VERSION
 
 
-def _template(kind: int, measurements: list[str]) -> bytes:
+def _template(kind: Kind, grade: int, measurements: list[str]) -> bytes:
     """A feature of one class, with gaps for its ring and its measurements."""
     gap = orjson.Fragment(b"%b")
     properties: dict[str, Any] = {"objectType": "detection", "measurements": dict.fromkeys(measurements, gap)}
-    if kind != UNCLASSIFIED:
-        properties["classification"] = {"name": QUPATH_CLASSES[kind], "color": CLASS_COLOURS[kind]}
+    if grade != UNCLASSIFIED:
+        properties["classification"] = {"name": kind.qupath_classes[grade], "color": kind.colours[grade]}
     geometry = {"type": "Polygon", "coordinates": [[[gap]]]}
     return orjson.dumps({"type": "Feature", "geometry": geometry, "properties": properties})
 
@@ -34,12 +40,16 @@ def _as_text(values: Array, depth: int) -> list[bytes]:
 
 def _features(cells: Cells, origin: tuple[int, int]) -> bytes:
     names = [name for name in _MEASUREMENTS if name in cells.measurements]
-    templates = [_template(kind, [_MEASUREMENTS[name] for name in names]) for kind in range(UNCLASSIFIED + 1)]
+    templates = [
+        _template(cells.kind, grade, [_MEASUREMENTS[name] for name in names]) for grade in range(UNCLASSIFIED + 1)
+    ]
     rings = _as_text((cells.rings - origin).round(2), 2)
     gaps = zip(rings, *(_as_text(cells.measurements[name].astype(float).round(5), 0) for name in names), strict=True)
-    text = b",\n".join([templates[kind] % values for kind, values in zip(cells.classes.tolist(), gaps, strict=True)])
+    text = b",\n".join([templates[grade] % values for grade, values in zip(cells.classes.tolist(), gaps, strict=True)])
     # A nucleus that a person drew has no reading, and QuPath 0.4 rejects a file with a null in it.
-    return text.replace(b',"DAB":null', b"")
+    for name in names[1:]:
+        text = text.replace(b',"%b":null' % _MEASUREMENTS[name].encode(), b"")
+    return text
 
 
 class CellFeatures:

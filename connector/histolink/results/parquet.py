@@ -9,7 +9,8 @@ import pyarrow as pa
 from pyarrow import parquet
 
 from histolink.arrays import Array
-from histolink.cells import CLASS_NAMES, ORIGINS, Cells
+from histolink.cells import ORIGINS, Cells
+from histolink.kinds import kind_with
 from histolink.markers.nuclear import COLOUR_NAMES
 from histolink.results.files import FORMAT_VERSION
 
@@ -57,7 +58,7 @@ def as_table(cells: Cells, zones: Array, region_names: Sequence[str]) -> pa.Tabl
         "x": cells.centres[:, 0],
         "y": cells.centres[:, 1],
         "geometry": _well_known_binary(cells.rings),
-        "class": _named(CLASS_NAMES, cells.classes),
+        "class": _named(cells.kind.class_names, cells.classes),
         "dab": pa.nulls(len(cells), pa.float32()),
     }
     for name, values in sorted(cells.measurements.items()):
@@ -131,7 +132,7 @@ def indices_in(table: pa.Table, column: str, names: Sequence[str]) -> Array:
 
 def as_cells(table: pa.Table) -> Cells:
     """Their outlines have no vertices if the table was read without its geometry."""
-    cells = Cells.none(has_stains="colour" in table.column_names)
+    cells = Cells.none(kind_with(table.column_names))
     if not len(table):
         return cells
     outlines = np.empty((len(table), 0, 2))
@@ -147,12 +148,15 @@ def as_cells(table: pa.Table) -> Cells:
         for name in cells.measurements
     }
     centres = np.column_stack([table["x"], table["y"]])
-    return Cells(outlines, centres, indices_in(table, "class", CLASS_NAMES).astype(np.uint8), measurements)
+    return Cells(outlines, centres, indices_in(table, "class", cells.kind.class_names).astype(np.uint8), measurements)
 
 
 def with_grades(table: pa.Table, cells: Cells) -> pa.Table:
     """The table of those nuclei, with the class and reading that they have now."""
-    for name, values in (("class", _named(CLASS_NAMES, cells.classes)), ("dab", pa.array(cells.measurements["dab"]))):
+    changed = {"class": _named(cells.kind.class_names, cells.classes)}
+    if "dab" in cells.measurements:
+        changed["dab"] = pa.array(cells.measurements["dab"])
+    for name, values in changed.items():
         table = table.set_column(table.schema.get_field_index(name), name, values)
     return table
 

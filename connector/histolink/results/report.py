@@ -8,7 +8,7 @@ from typing import Any
 import jinja2
 
 from histolink import __version__
-from histolink.cells import CLASS_COLOURS, CLASSES
+from histolink.kinds import KINDS, NUCLEAR
 from histolink.markers.names import LABELS
 from histolink.results.figures import HEAT_COLOURS
 from histolink.results.flags import MEANINGS
@@ -40,8 +40,9 @@ def template(name: str) -> jinja2.Template:
         "root": math.sqrt,
     }
     environment.globals |= {
-        "classes": CLASSES,
-        "colours": CLASS_COLOURS,
+        "classes": NUCLEAR.classes,
+        "colours": NUCLEAR.colours,
+        "kinds": KINDS,
         "heat": HEAT_COLOURS,
         "markers": LABELS,
         "meanings": MEANINGS,

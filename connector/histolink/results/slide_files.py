@@ -11,13 +11,13 @@ import numpy as np
 import pyarrow as pa
 
 from histolink.cells import EXCLUDED, Cells
-from histolink.markers.names import OUTLINES_ONLY
 from histolink.pipeline import Analysis, Tiles
 from histolink.regions import ShapedZones
-from histolink.results.figures import Figures, jpeg_in
+from histolink.results.figures import Figures
 from histolink.results.folder import FIGURES, REPORT, Record, ResultFolder, Source
 from histolink.results.geojson import CellFeatures
 from histolink.results.parquet import CellTables, as_table
+from histolink.results.pictures import jpeg_in
 from histolink.results.report import render_report
 
 
@@ -31,7 +31,7 @@ def _write_cells(analysis: Analysis, tiles: Tiles, folder: Path) -> dict[str, An
         closing(tiles),
     ):
         # Even a slide with no nuclei has a table with all the columns.
-        empty = Cells.none(has_stains=analysis.settings.marker != OUTLINES_ONLY)
+        empty = Cells.none(analysis.settings.kind)
         tables.add(as_table(empty, empty.classes, names), np.empty(0, bool))
         for tile in tiles:
             batch = analysis.count(*tile)

@@ -19,6 +19,12 @@ class Detections(NamedTuple):
     confidence: Array
     logits: Array
     """The network's own map of where nuclei are. It spans the tile, at its resolution or a coarser one."""
+    lymphocyte_scores: Array | None = None
+    """From an engine that detects lymphocytes itself: how sure it is of each, and 0 for other nuclei."""
+
+    def only(self, rows: Array) -> "Detections":
+        scores = None if self.lymphocyte_scores is None else self.lymphocyte_scores[rows]
+        return Detections(self.anchors[rows], self.outlines[rows], self.confidence[rows], self.logits, scores)
 
     @classmethod
     def none(cls, logits: Array) -> "Detections":

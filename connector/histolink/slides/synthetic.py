@@ -7,6 +7,7 @@ from pathlib import Path
 import cv2
 import numpy as np
 import tifffile
+from scipy.spatial import KDTree
 
 from histolink.arrays import Array, Pixels
 from histolink.slides.stains import DAB, HAEMATOXYLIN
@@ -67,6 +68,32 @@ def synthetic_tissue(
     haematoxylin = painted(counterstain * rng.uniform(0.85, 1.15, len(centres)) * np.where(classes, 0.6, 1), stroma)
     dab = painted(np.array(DAB_DENSITIES)[classes] * rng.uniform(0.95, 1.08, len(centres)), np.zeros_like(stroma))
     return SyntheticTissue(haematoxylin, dab, labels, centres, classes)
+
+
+def ringed_cells(
+    size: tuple[int, int],
+    mpp: float,
+    centres: Array,
+    completeness: Array | float,
+    dab: Array | float,
+    radii_um: tuple[float, float] = (4.0, 8.0),
+    cytoplasm: float = 0.0,
+    seed: int = 0,
+) -> SyntheticTissue:
+    """Round cells with part of each membrane brown. `radii_um` are those of nucleus and membrane."""
+    rng = np.random.default_rng(seed)
+    shares, amounts = (np.broadcast_to(own, len(centres)) for own in (completeness, dab))
+    ys, xs = np.indices(size) + 0.5
+    distances, nearest = KDTree(centres).query(np.dstack([xs, ys]))
+    turns = (
+        np.arctan2(ys - centres[nearest, 1], xs - centres[nearest, 0]) / (2 * np.pi) + rng.random(len(centres))[nearest]
+    )
+    is_nucleus, is_inside = (distances * mpp < radius for radius in radii_um)
+    is_membrane = (abs(distances * mpp - radii_um[1]) < 0.6) & (turns % 1 < shares[nearest])
+    blue = np.where(is_nucleus, 0.4, 0.06) * (1 + 0.15 * rng.standard_normal(size))
+    brown = np.maximum(is_membrane * amounts[nearest], is_inside * cytoplasm * np.where(is_nucleus, 0.7, 1))
+    blue, brown = (cv2.GaussianBlur(plane.astype(np.float32), (0, 0), 0.3 / mpp) for plane in (blue, brown))
+    return SyntheticTissue(blue, brown, (nearest + 1) * is_nucleus, centres, (shares * amounts > 0).astype(int))
 
 
 def write_pyramid(path: Path, pixels: Pixels, mpp: float, description: str = "") -> None:

@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from histolink.errors import InputError
-from histolink.markers.names import MARKERS, NUCLEAR
+from histolink.markers.names import MARKERS, SCORED
 
 
 class Parameter(NamedTuple):
@@ -98,10 +98,10 @@ APPS = {
         ),
         App(
             "score",
-            "Finds and classes nuclei, and scores ER, PR or Ki-67. For research only.",
+            "Finds and classes nuclei, and scores ER, PR, Ki-67, HER2 or lymphocytes. For research only.",
             _parameters(
                 Parameter(
-                    "marker", "Marker", "What the slide is stained for.", "choice", NUCLEAR, required_in=("job", "task")
+                    "marker", "Marker", "What the slide is stained for.", "choice", SCORED, required_in=("job", "task")
                 ),
                 "auto",
             ),

@@ -23,7 +23,15 @@ from histolink.platforms.cytomine.server import LEGACY, Item
 from histolink.platforms.cytomine.transport import CONNECTIONS
 from histolink.platforms.ledger import DELETED, OUTDATED, PENDING, PUSHED, Ledger
 from histolink.platforms.outline_keys import keys_of
-from histolink.platforms.present import AS_FOUND, GRADES, LARGEST_NUCLEUS_UM2, NOT_COUNTED, Present, meaning_of
+from histolink.platforms.present import (
+    AS_FOUND,
+    GRADES,
+    LARGEST_NUCLEUS_UM2,
+    NOT_COUNTED,
+    Present,
+    kind_on_platform,
+    meaning_of,
+)
 from histolink.regions import TUMOUR_CLASSES, Region, is_ignored
 
 
@@ -63,8 +71,8 @@ def shapes_of(items: Sequence[Item], height: int) -> Array:
 class Image:
     """A snapshot: making one lists the image's annotations."""
 
-    def __init__(self, project: Project, info: Item, record: PushRecord, mpp: tuple[float, float]) -> None:
-        self._project, self._record = project, record
+    def __init__(self, project: Project, info: Item, record: PushRecord, mpp: tuple[float, float], marker: str) -> None:
+        self._project, self._record, self.kind = project, record, kind_on_platform(record.ledger, marker)
         self._largest_nucleus = LARGEST_NUCLEUS_UM2 / math.prod(mpp)
         server, senders = project.server, set(record.pushes["user"].tolist())
         if project.hides_layers and senders - {server.user["id"]}:
@@ -107,7 +115,9 @@ class Image:
         """A term that we sent as a grade keeps that meaning under a name that we do not know."""
         pushes, names = self._record.pushes, self._project.terms
         sent = set(zip(pushes["term"].tolist(), pushes["class"].tolist(), strict=True))
-        return {term: CLASSES[grade] for term, grade in sent if term in names and meaning_of(names[term]) < 0}
+        return {
+            term: CLASSES[grade] for term, grade in sent if term in names and meaning_of(names[term], self.kind) < 0
+        }
 
     def owner(self, row: int) -> Owner:
         return Owner.of(self.items[row].get("heir", self.items[row]))
@@ -187,7 +197,7 @@ class Image:
         item, terms, sent = self.items[row], self.terms, self.pushes[row]
         review, votes = self.reviews.get(item["id"]), self.votes(row)
         deciding = terms_by_user(review) if review else votes or terms_by_user(item)
-        meanings = Counter(meaning_of(terms.get(term, "?")) for term, _ in deciding)
+        meanings = Counter(meaning_of(terms.get(term, "?"), self.kind) for term, _ in deciding)
         if not deciding and sent["term"] and sent["term"] not in terms:
             meanings[int(sent["class"])] = 1
         # "Tumour" beside a grade only says what kind of cell has that grade.
@@ -231,6 +241,7 @@ class Image:
             return rings, areas_and_centres(rings)[1]
 
         return Present(
+            kind=self.kind,
             keys=keys,
             hashes=self._hashes[rows],
             classes=verdicts[:, 0],

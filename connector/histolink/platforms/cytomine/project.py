@@ -3,8 +3,8 @@
 from collections.abc import Iterable, Sequence
 from functools import cached_property
 
-from histolink.cells import CLASS_COLOURS, CLASSES
 from histolink.errors import InputError
+from histolink.kinds import Kind
 from histolink.platforms.cytomine.server import Item, Server
 from histolink.platforms.cytomine.transport import ServerError
 
@@ -77,19 +77,20 @@ class Project:
     def _grade_terms(self) -> dict[str, int]:
         return {name.strip().lower(): number for number, name in sorted(self.terms.items(), reverse=True)}
 
-    def grade_terms(self) -> list[int]:
-        """The ids of Negative, Weak, Moderate and Strong, which are created where they are missing."""
+    def grade_terms(self, kind: Kind) -> list[int]:
+        """The ids of the terms for its four classes, which are created where they are missing."""
         if not self.info.get("ontology"):
             raise InputError("the project has no ontology, so nuclei cannot be given terms: choose one in its settings")
 
         def missing() -> list[Item]:
             self.terms = self._read_terms()
             return [
-                {"name": name.title(), "color": f"#{bytes(colour).hex()}", "ontology": self.info["ontology"]}
-                for name, colour in zip(CLASSES, CLASS_COLOURS, strict=False)
-                if name not in self._grade_terms()
+                {"name": name, "color": f"#{bytes(colour).hex()}", "ontology": self.info["ontology"]}
+                for name, colour in dict(zip(kind.cytomine_terms, kind.colours, strict=True)).items()
+                if name.lower() not in self._grade_terms()
             ]
 
-        if not self._grade_terms().keys() >= set(CLASSES):
+        names = [name.lower() for name in kind.cytomine_terms]
+        if not self._grade_terms().keys() >= set(names):
             self.server.create(missing, lambda term: self.server.http.json("POST", "term.json", json=term), "the terms")
-        return [self._grade_terms()[name] for name in CLASSES]
+        return [self._grade_terms()[name] for name in names]

@@ -8,6 +8,7 @@ from typing import Unpack
 import numpy as np
 
 from histolink.errors import InputError
+from histolink.markers.names import guess_marker, parse_marker
 from histolink.options import AnyPath
 from histolink.parallel import ordered_map
 from histolink.platforms.cytomine.credentials import Login, credentials_from
@@ -32,8 +33,11 @@ _CELL_READINGS = ("slide", "image", "annotation", "x", "y", "reader", "class", "
 
 
 class _Pull:
-    def __init__(self, project: Project, selection: Selection, mpp: tuple[float, float] | None) -> None:
+    def __init__(
+        self, project: Project, selection: Selection, mpp: tuple[float, float] | None, marker: str | None
+    ) -> None:
         self._project, self._selection, self._mpp = project, selection, mpp
+        self._marker = marker and parse_marker(marker)
         self._cell_readings: list[Row] = []
 
     def _reader(self, user: int) -> str:
@@ -72,7 +76,7 @@ class _Pull:
                 votes += [(term, review["reviewUser"], True) for term in review.get("term") or []]
             for term, user, is_review in votes:
                 name = image.terms.get(term, str(term))
-                label = label_of(meaning_of(name), name)
+                label = label_of(meaning_of(name, image.kind), name, image.kind)
                 yield {
                     "annotation": item["id"],
                     "x": x,
@@ -89,7 +93,8 @@ class _Pull:
         if not server.annotations(info["id"]):
             return "no annotations"
         mpp = pixel_size(stated_mpp(info), self._mpp)
-        image = Image(self._project, info, record, mpp)
+        marker = self._marker or guess_marker(Path(image_name(info)).stem)[0]
+        image = Image(self._project, info, record, mpp, marker)
         ledger, items = (
             image.ledger,
             {str(item["id"]): (item, image.owner(row)) for row, item in enumerate(image.items)},
@@ -116,7 +121,7 @@ class _Pull:
                     "group": identity["slide"],
                     "slide": identity["slide"],
                     "entry": info["id"],
-                    "marker": ledger and ledger.marker,
+                    "marker": ledger.marker if ledger else marker,
                 }
                 about["reader"] = review and self._reader(review["reviewUser"])
                 for part, is_reviewed in by_review(plan, zone):
@@ -133,7 +138,12 @@ class _Keywords(Login, Choice, total=False):
 
 
 def cytomine_pull(
-    project: int, output: AnyPath, *, mpp: str | float | Sequence[float] | None = None, **keywords: Unpack[_Keywords]
+    project: int,
+    output: AnyPath,
+    *,
+    mpp: str | float | Sequence[float] | None = None,
+    marker: str | None = None,
+    **keywords: Unpack[_Keywords],
 ) -> Run:
     """Write a project's regions, with their nuclei as people have corrected them, as a dataset folder."""
     if unknown := keywords.keys() - _Keywords.__optional_keys__:
@@ -144,7 +154,7 @@ def cytomine_pull(
         if opened.hides_layers:
             raise InputError("the project hides readers' layers from this account: pull as a manager")
         selection = Selection(opened, keywords)
-        pull = _Pull(opened, selection, given)
+        pull = _Pull(opened, selection, given, marker)
         return pull_into(
             Path(output),
             [(image_name(info), partial(pull.image, info)) for info in selection.images],

@@ -32,7 +32,7 @@ def _pushes_of(project: Project, image: Image, outcome: Outcome) -> tuple[Array,
     there["id"], there["user"] = image.ids[rows], image.users[rows]
     new["key"], new["user"], new["class"] = outcome.add_keys, project.server.user["id"], outcome.add.classes
     if (is_graded := new["class"] != UNCLASSIFIED).any():
-        new["term"][is_graded] = np.array(project.grade_terms())[new["class"][is_graded]]
+        new["term"][is_graded] = np.array(project.grade_terms(outcome.add.kind))[new["class"][is_graded]]
     new["readings"] = np.column_stack(
         [outcome.add.measurements.get(name, np.full(len(new), np.nan)) for name in READINGS]
     )

@@ -100,7 +100,7 @@ class _ImageSync:
         self._look()
 
     def _look(self) -> None:
-        self._image = Image(self._project, self._info, self._file.record, self._mpp)
+        self._image = Image(self._project, self._info, self._file.record, self._mpp, self._marker)
         self._free_to_go = np.empty(0, int)
         self._make_plan()
 
@@ -166,7 +166,7 @@ class _ImageSync:
         done: list[Region] = []
         while todo := [region for region in self._plan.stale_regions if region not in done]:
             if self._marker != OUTLINES_ONLY and self._wishes.push != "scores":
-                self._project.grade_terms()
+                self._project.grade_terms(self._settings.kind)
             if before_region:
                 before_region(1 - len(todo) / len(self._plan.zoning.zones))
             now = todo[:1] if before_region else todo

@@ -17,9 +17,9 @@ from histolink.errors import InputError
 from histolink.platforms.cytomine.apps import TASK_OUTPUTS, parameters_of, parse_value
 from histolink.platforms.cytomine.frame import acceptable, flipped, flipped_shapes
 from histolink.platforms.geojson import read_regions
-from histolink.results.figures import draw_cells
 from histolink.results.folder import REPORT, SCORES, Record, ResultFolder
 from histolink.results.parquet import read_cells
+from histolink.results.pictures import draw_cells
 from histolink.results.slide_files import heat_map
 from histolink.runs import Run, summary
 from histolink.slides.opening import open_slide
@@ -72,7 +72,7 @@ def _overlay(image: Path, record: Record, cells: Cells) -> Pixels:
         )
         view = View(slide, record["mpp"], mpp)
         pixels = view.read(view.extent, np.full(3, 255.0)).copy()
-    draw_cells(pixels, cells.outlines / view.scale - view.extent[:2], cells.classes, 1 + (mpp < 0.35))
+    draw_cells(pixels, cells.outlines / view.scale - view.extent[:2], cells.classes, cells.kind, 1 + (mpp < 0.35))
     return pixels
 
 

@@ -106,7 +106,7 @@ def _fill(project: Project, number: int, record: Record, results: Path) -> str:
     entry.data_file.write_bytes(_regions_file(record, entry.builder, ids))
     data = store.read(entry)
     assert data is not None
-    image = Image(data, Box(**record["bounds"])[:2], record["mpp"])
+    image = Image(data, Box(**record["bounds"])[:2], record["mpp"], lambda _: marker)
     plan = image.plan((), record["nuclei_fingerprint"], profile=stored_profile(record["settings"]["profile"]))
     zoning = plan.zoning
     found = Cells.join(

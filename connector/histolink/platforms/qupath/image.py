@@ -3,7 +3,7 @@
 import math
 import re
 import uuid
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
 
@@ -12,10 +12,12 @@ import shapely
 
 from histolink.arrays import Array
 from histolink.cells import Cells
-from histolink.errors import UnsuitableSlideError
+from histolink.errors import InputError, UnsuitableSlideError
+from histolink.kinds import NUCLEAR
+from histolink.markers.names import OUTLINES_ONLY, guess_marker, parse_marker
 from histolink.platforms.ledger import Ledger
 from histolink.platforms.outline_keys import Outlines, summarise
-from histolink.platforms.present import GRADES, LARGEST_NUCLEUS_UM2, NOT_COUNTED, Present, meaning_of
+from histolink.platforms.present import GRADES, LARGEST_NUCLEUS_UM2, NOT_COUNTED, Present, kind_on_platform, meaning_of
 from histolink.platforms.qupath.objects import (
     ANNOTATION,
     CORE,
@@ -32,17 +34,13 @@ from histolink.platforms.qupath.project import Entry
 from histolink.platforms.reconcile import Outcome, Plan
 from histolink.profile import Profile
 from histolink.regions import Region, is_ignored
-from histolink.results.geojson import QUPATH_CLASSES
 from histolink.tally import Row
 
 _CHUNK = 20_000
 _SCORES = {
     "area_mm2": "Tissue area mm^2",
     "cells": "Nuclei",
-    **{
-        column: f"Num {name}"
-        for column, name in zip(("negative", "weak", "moderate", "strong"), QUPATH_CLASSES, strict=True)
-    },
+    **{column: f"Num {name}" for column, name in zip(NUCLEAR.classes, NUCLEAR.qupath_classes, strict=True)},
     "percent_positive": "Positive %",
     "percent_low": "Positive % low",
     "percent_high": "Positive % high",
@@ -51,12 +49,36 @@ _SCORES = {
     "allred_intensity": "Allred intensity",
     "allred": "Allred score",
     "hot_spot_percent": "Hot spot %",
+    "mean_completeness": "Mean completeness",
+    "mean_intensity": "Mean intensity",
+    "lymphocytes": "Lymphocytes",
+    "lymphocytes_per_mm2": "Lymphocytes per mm^2",
 }
-_WORDS = {"marker": "Marker", "status": "Status", "flags": "Flags"}
+_WORDS = {
+    "marker": "Marker",
+    "status": "Status",
+    "her2_score": "HER2 score",
+    "her2_category": "HER2 category",
+    "flags": "Flags",
+}
 
 
 def has_regions(data: ImageData) -> bool:
     return bool((data.hierarchy.kinds <= CORE).any())
+
+
+def marker_of(entry: Entry, data: ImageData, ledger: Ledger | None, title: str) -> tuple[str, ...]:
+    """With no marker given: the image's metadata, else the last sync's, else its name's, and why."""
+    if stated := entry.metadata.get("marker"):
+        try:
+            return (parse_marker(stated),)
+        except InputError:
+            return OUTLINES_ONLY, f"Outlines only: its marker in the project, {stated}, is not one that is scored."
+    if ledger and ledger.marker != OUTLINES_ONLY:
+        return (ledger.marker,)
+    if data.image_type == "BRIGHTFIELD_H_E":
+        return OUTLINES_ONLY, "Outlines only: its image type in the project is H&E."
+    return guess_marker(f"{entry.name} {title}")
 
 
 def _is_reviewed(metadata: dict[str, str], tags: list[str]) -> bool:
@@ -67,12 +89,20 @@ def _is_reviewed(metadata: dict[str, str], tags: list[str]) -> bool:
 
 
 class Image:
-    """`origin` is QuPath's, in level-0 pixels."""
+    """`origin` is QuPath's, in level-0 pixels. `marker` gives the image's, from its ledger if it has one."""
 
-    def __init__(self, data: ImageData, origin: tuple[int, int], mpp: tuple[float, float]) -> None:
+    def __init__(
+        self,
+        data: ImageData,
+        origin: tuple[int, int],
+        mpp: tuple[float, float],
+        marker: Callable[[Ledger | None], str] = lambda _: OUTLINES_ONLY,
+    ) -> None:
         self.data, self._origin = data, np.array(origin, float)
         self.ledger = Ledger.from_text(data.ledger) if data.ledger else None
-        self._meanings = np.array([meaning_of(name) for name in data.hierarchy.class_names], int)[
+        self.marker = marker(self.ledger)
+        self._kind = kind_on_platform(self.ledger, self.marker)
+        self._meanings = np.array([meaning_of(name, self._kind) for name in data.hierarchy.class_names], int)[
             data.hierarchy.classes
         ]
         self._largest_nucleus = LARGEST_NUCLEUS_UM2 / math.prod(mpp)
@@ -218,7 +248,7 @@ class Image:
         )
         names, classes = hierarchy.class_names, hierarchy.classes[rows]
         meanings = self._meanings[rows]
-        is_ours = np.array([name in ("", *QUPATH_CLASSES) for name in names], bool)[classes]
+        is_ours = np.array([name in ("", *self._kind.qupath_classes) for name in names], bool)[classes]
         ids = np.full(len(hierarchy.kinds) + 1, "", object)
         ids[list(self.rows.values())] = list(self.rows)
 
@@ -231,6 +261,7 @@ class Image:
             return np.asarray(found)
 
         return Present(
+            kind=self._kind,
             keys=np.where(is_drawn, np.uint64(0), hierarchy.keys[rows]),
             hashes=hashes,
             classes=meanings,
@@ -304,6 +335,7 @@ class Image:
                 self._in_qupath(add.outlines)[order],
                 add.classes[order],
                 readings,
+                add.kind,
             ),
             outcome.ledger.to_text(),
             self._annotated({zone.region.id: row for zone, row in zip(zones, rows, strict=False)}, plan.resting),

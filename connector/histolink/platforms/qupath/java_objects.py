@@ -32,7 +32,6 @@ from histolink.platforms.qupath.objects import (
     Detections,
     ids_of,
 )
-from histolink.results.geojson import QUPATH_CLASSES
 
 _EXTERNAL = scan.EXTERNALIZABLE | scan.BLOCK_DATA
 _STRING = "Ljava/lang/String;"
@@ -115,7 +114,10 @@ def write_detections(composer: Composer, detections: Detections, colours: list[i
     """
     count, vertices = detections.outlines.shape[:2]
     is_classed = not (detections.classes == UNCLASSIFIED).any()
-    classes = [composer.share(_path_class(name, colour)) for name, colour in zip(QUPATH_CLASSES, colours, strict=True)]
+    classes = [
+        composer.share(_path_class(name, colour))
+        for name, colour in zip(detections.kind.qupath_classes, colours, strict=True)
+    ]
     one, keys, false = (composer.share(value) for value in (New(INTEGER, [1]), [OBJECT_ID], New(BOOLEAN, [False])))
     names = composer.share(array_list([READINGS[name] for name in detections.readings]))
     composer.write(_DETECTION, METADATA, FLOAT_LIST, POLYGON, OBJECTS, FLOATS)

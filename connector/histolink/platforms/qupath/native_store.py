@@ -12,7 +12,6 @@ from histolink.platforms.qupath.objects import Changes, ImageData
 from histolink.platforms.qupath.project import Entry, adjust_summary
 from histolink.platforms.qupath.safety import back_up, check_unchanged, has_data
 from histolink.results.files import flush_to_disk, replacing
-from histolink.results.geojson import QUPATH_CLASSES
 
 
 class NativeStore:
@@ -45,6 +44,6 @@ class NativeStore:
         removed = np.array(data.hierarchy.class_names, object)[data.hierarchy.classes[changes.remove]]
         by_class = {
             name: int(np.count_nonzero(changes.add.classes == index) - np.count_nonzero(removed == name))
-            for index, name in enumerate(QUPATH_CLASSES)
+            for index, name in enumerate(dict.fromkeys(changes.add.kind.qupath_classes))
         }
         adjust_summary(entry, growth, by_class)

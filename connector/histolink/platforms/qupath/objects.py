@@ -8,6 +8,7 @@ import numpy as np
 import shapely
 
 from histolink.arrays import Array
+from histolink.kinds import NUCLEAR, Kind
 from histolink.platforms.outline_keys import Outlines
 from histolink.platforms.qupath.project import Entry
 
@@ -32,6 +33,11 @@ READINGS = {
     "dab_nucleus": f"{PREFIX}DAB nucleus",
     "dab_around": f"{PREFIX}DAB around",
     "haematoxylin": f"{PREFIX}Haematoxylin",
+    "completeness": f"{PREFIX}Membrane completeness",
+    "intensity": f"{PREFIX}Membrane intensity",
+    "stained_intensity": f"{PREFIX}Membrane intensity where stained",
+    "ring_dab": f"{PREFIX}Ring DAB",
+    "box_score": f"{PREFIX}Detector score",
 }
 
 # Our ids are this, and then a nucleus's key.
@@ -124,8 +130,9 @@ class Detections(NamedTuple):
     outlines: Array
     """N x vertices x (x, y)."""
     classes: Array
-    """Indices into `QUPATH_CLASSES`; or all `UNCLASSIFIED`."""
+    """Indices into the kind's `qupath_classes`; or all `UNCLASSIFIED`."""
     readings: dict[str, Array]
+    kind: Kind = NUCLEAR
 
 
 @dataclass(frozen=True)

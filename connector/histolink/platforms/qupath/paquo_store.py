@@ -28,7 +28,6 @@ from histolink.platforms.qupath.project import Entry, Project
 from histolink.platforms.qupath.rois import from_wkb
 from histolink.platforms.qupath.safety import back_up, check_unchanged, has_data
 from histolink.results.files import file_digest, replacing
-from histolink.results.geojson import QUPATH_CLASSES
 
 
 def _text(value: Any) -> str | None:
@@ -172,7 +171,7 @@ class PaquoStore:
         plane, uuid = self._java("qupath.lib.regions.ImagePlane").getDefaultPlane(), self._java("java.util.UUID")
         classes = {
             index: path_class.fromString(name, self._java("java.lang.Integer")(self._jpype.JInt(colour)))
-            for index, (name, colour) in enumerate(zip(QUPATH_CLASSES, colours, strict=True))
+            for index, (name, colour) in enumerate(zip(add.kind.qupath_classes, colours, strict=True))
         }
         names, values = [READINGS[name] for name in add.readings], np.column_stack(list(add.readings.values())).tolist()
         for parent, identity, outline, kind, measured in zip(

@@ -7,10 +7,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from histolink.cells import CLASS_COLOURS
 from histolink.errors import InputError
+from histolink.kinds import NUCLEAR, Kind
 from histolink.results.files import write_atomically
-from histolink.results.geojson import QUPATH_CLASSES
 
 PROJECT_FILE = "project.qpproj"
 _LARGEST_FILE = 256 << 20
@@ -92,10 +91,10 @@ class Project:
         except (OSError, ValueError, KeyError, TypeError) as error:
             raise InputError(f"{self._classes} cannot be read: {error}") from error
 
-    def class_colours(self) -> list[int]:
+    def class_colours(self, kind: Kind = NUCLEAR) -> list[int]:
         """Of our four classes, as signed ARGB: the project's own where it has them."""
         own = self._read_classes()[1]
-        return [own.get(name, argb(colour)) for name, colour in zip(QUPATH_CLASSES, CLASS_COLOURS, strict=False)]
+        return [own.get(name, argb(colour)) for name, colour in zip(kind.qupath_classes, kind.colours, strict=True)]
 
     def list_classes(self, colours: Mapping[str, int]) -> None:
         """Add classes to the project's list, where they are not in it."""

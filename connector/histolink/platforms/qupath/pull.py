@@ -6,11 +6,12 @@ from pathlib import Path
 
 import numpy as np
 
+from histolink.markers.names import parse_marker
 from histolink.options import AnyPath, as_classes
 from histolink.platforms.present import is_no_nucleus, label_of, meaning_of
 from histolink.platforms.pulling import by_review, labelled_zones, pull_into
 from histolink.platforms.qupath.features import write_features
-from histolink.platforms.qupath.image import Image, has_regions
+from histolink.platforms.qupath.image import Image, has_regions, marker_of
 from histolink.platforms.qupath.locate import Locator, file_name, open_entry
 from histolink.platforms.qupath.objects import PREFIX, TILE, Store
 from histolink.platforms.qupath.project import Entry, Project
@@ -24,7 +25,7 @@ from histolink.slides.pixel_size import parse_mpp, pixel_size
 
 def _zones(image: Image, plan: Plan) -> Iterator[tuple[Zone, Labels]]:
     """Other tools' detections are used only where none is ours."""
-    hierarchy = image.data.hierarchy
+    hierarchy, kind = image.data.hierarchy, plan.present.kind
     names = np.array(hierarchy.class_names, object)[hierarchy.classes]
     rows, centres = image.others(plan.ours)
     others, zones = plan.zoning.members(centres)
@@ -34,7 +35,7 @@ def _zones(image: Image, plan: Plan) -> Iterator[tuple[Zone, Labels]]:
         theirs = rows[others[zones == index]]
         theirs = theirs[(hierarchy.kinds[theirs] != TILE) & ("machine" not in labels.origins)]
         theirs = theirs[np.array([not is_no_nucleus(name) for name in names[theirs]], bool)]
-        classes = np.array([label_of(meaning_of(name), name) for name in names[theirs]], object)
+        classes = np.array([label_of(meaning_of(name, kind), name, kind) for name in names[theirs]], object)
         extra = Labels(image.shapes(theirs), classes, np.full(len(theirs), "other tool", object), np.empty((0, 3)))
         yield zone, Labels(*map(np.concatenate, zip(extra, labels, strict=True)))
 
@@ -55,6 +56,7 @@ def _pull_image(
     locator: Locator,
     classes: Sequence[str],
     mpp: tuple[float, float] | None,
+    marker: str | None,
     dataset: DatasetWriter,
 ) -> str:
     data = store.read(entry)
@@ -65,7 +67,10 @@ def _pull_image(
         return objects
     with open_entry(entry, locator.find(entry)) as slide:
         mpp = pixel_size(slide.mpp, mpp)
-        image, fields = Image(data, slide.bounds[:2], mpp), 0
+        image = Image(
+            data, slide.bounds[:2], mpp, lambda ledger: marker or marker_of(entry, data, ledger, slide.title)[0]
+        )
+        fields = 0
         plan = image.plan(classes, reviewed=image.reviewed(entry))
         for zone, labels in _zones(image, plan):
             annotation = image.annotations[image.rows[zone.region.id]]
@@ -75,7 +80,9 @@ def _pull_image(
                 "group": zone.region.patient or entry.patient or file_name(entry),
                 "slide": entry.name,
                 "entry": entry.id,
-                "marker": image.ledger.marker if image.ledger else entry.metadata.get("marker"),
+                "marker": image.ledger.marker
+                if image.ledger
+                else marker or entry.metadata.get("marker") or image.marker,
                 "reader": metadata.get("reader"),
             }
             for part, is_reviewed in by_review(plan, zone):
@@ -90,6 +97,7 @@ def qupath_pull(
     slides: AnyPath | Sequence[AnyPath] = (),
     roi_classes: str | Sequence[str] = (),
     mpp: str | float | Sequence[float] | None = None,
+    marker: str | None = None,
     via: str = "native",
 ) -> Run:
     """Write a project's regions, with their nuclei as people have corrected them, as a dataset folder.
@@ -100,7 +108,12 @@ def qupath_pull(
     store, locator = open_store(opened, via), Locator(opened, slides)
     given = None if mpp is None else parse_mpp(mpp)
     images = [
-        (entry.name, partial(_pull_image, entry, store, locator, as_classes(roi_classes), given))
+        (
+            entry.name,
+            partial(
+                _pull_image, entry, store, locator, as_classes(roi_classes), given, marker and parse_marker(marker)
+            ),
+        )
         for entry in opened.entries
     ]
     return pull_into(Path(output), images)

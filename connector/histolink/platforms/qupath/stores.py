@@ -10,7 +10,6 @@ from histolink.platforms.qupath.objects import Changes, Store
 from histolink.platforms.qupath.paquo_store import PaquoStore
 from histolink.platforms.qupath.project import Entry, Project
 from histolink.platforms.reconcile import Outcome, Plan
-from histolink.results.geojson import QUPATH_CLASSES
 from histolink.tally import Row
 
 
@@ -31,8 +30,8 @@ def push(
 ) -> Changes | None:
     """None if there was nothing to change."""
     if changes := image.changes(outcome, plan, rows):
-        colours = project.class_colours()
+        colours = project.class_colours(changes.add.kind)
         if (changes.add.classes != UNCLASSIFIED).any():
-            project.list_classes(dict(zip(QUPATH_CLASSES, colours, strict=True)))
+            project.list_classes(dict(zip(changes.add.kind.qupath_classes, colours, strict=True)))
         store.write(entry, image.data, changes, colours)
     return changes

@@ -8,13 +8,13 @@ from functools import partial
 from pathlib import Path
 from typing import Unpack
 
-from histolink.errors import InputError, UnsuitableSlideError
-from histolink.markers.names import OUTLINES_ONLY, guess_marker, parse_marker
+from histolink.errors import UnsuitableSlideError
+from histolink.markers.names import OUTLINES_ONLY
 from histolink.options import AnalysisOptions, AnyPath, Options
 from histolink.pipeline import Analysis, Settings
 from histolink.platforms.folder import content_mark
 from histolink.platforms.ledger import Ledger
-from histolink.platforms.qupath.image import Image, has_regions
+from histolink.platforms.qupath.image import Image, has_regions, marker_of
 from histolink.platforms.qupath.locate import Locator, file_name, open_entry, with_project_stains
 from histolink.platforms.qupath.objects import ImageData, Store
 from histolink.platforms.qupath.project import Entry, Project
@@ -58,20 +58,6 @@ class _Planned:
     stains: Stains | None
 
 
-def _marker(entry: Entry, data: ImageData, ledger: Ledger | None, title: str) -> tuple[str, ...]:
-    """With no marker given: the image's metadata, else the last sync's, else its name's, and why."""
-    if stated := entry.metadata.get("marker"):
-        try:
-            return (parse_marker(stated),)
-        except InputError:
-            return OUTLINES_ONLY, f"Outlines only: its marker in the project, {stated}, is not one that is scored."
-    if ledger and ledger.marker != OUTLINES_ONLY:
-        return (ledger.marker,)
-    if data.image_type == "BRIGHTFIELD_H_E":
-        return OUTLINES_ONLY, "Outlines only: its image type in the project is H&E."
-    return guess_marker(f"{entry.name} {title}")
-
-
 def _source(project: Project, entry: Entry) -> Source:
     return Source(file_name(entry), f"{project.file}{WITHIN}{entry.id}", entry.mark)
 
@@ -91,8 +77,13 @@ class _Sync:
         name, earlier = table_name(entry.id, entry.name), self._earlier.of(_source(self._project, entry))
         given = options.entry(name)
         with open_entry(entry, path) as slide:
-            image = Image(data, slide.bounds[:2], pixel_size(slide.mpp, options.settings.mpp))
-            marker, *notes = (given.marker,) if given.marker else _marker(entry, data, image.ledger, slide.title)
+
+            def chosen(ledger: Ledger | None) -> tuple[str, ...]:
+                return (given.marker,) if given.marker else marker_of(entry, data, ledger, slide.title)
+
+            mpp = pixel_size(slide.mpp, options.settings.mpp)
+            image = Image(data, slide.bounds[:2], mpp, lambda ledger: chosen(ledger)[0])
+            marker, *notes = chosen(image.ledger)
             if image.ledger and image.ledger.marker not in (marker, OUTLINES_ONLY):
                 notes.append(f"The marker is now {marker}; at the last sync it was {image.ledger.marker}.")
             profile, why = choose_profile(options, name, marker, earlier, image.ledger)

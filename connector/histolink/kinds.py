@@ -1,0 +1,51 @@
+"""The kinds of marker: what each measures in a cell, and what it calls its four classes."""
+
+from collections.abc import Collection
+from typing import NamedTuple, TypeAlias
+
+Colour: TypeAlias = tuple[int, int, int]
+
+_BLUE, _GREEN, _YELLOW, _RED = (40, 90, 255), (0, 190, 70), (255, 205, 0), (235, 20, 20)
+SIZES = ("area_um2", "confidence", "sharpness")
+
+
+class Kind(NamedTuple):
+    name: str
+    readings: tuple[str, ...]
+    """Its columns of numbers besides `SIZES`. No other kind has the first."""
+    classes: tuple[str, ...] = ("negative", "weak", "moderate", "strong")
+    qupath_classes: tuple[str, ...] = ("Negative", "1+", "2+", "3+")
+    cytomine_terms: tuple[str, ...] = ("Negative", "Weak", "Moderate", "Strong")
+    colours: tuple[Colour, ...] = (_BLUE, _GREEN, _YELLOW, _RED)
+
+    @property
+    def class_names(self) -> tuple[str, ...]:
+        """With the two that are no grade."""
+        return (*self.classes, "unclassified", "excluded")
+
+
+OUTLINES = Kind("outlines", ())
+NUCLEAR = Kind("nuclear", ("dab_corrected", "dab", "dab_published", "dab_nucleus", "dab_around", "haematoxylin"))
+MEMBRANE = Kind(
+    "membrane",
+    ("completeness", "intensity", "stained_intensity"),
+    ("0", "1+", "2+", "3+"),
+    cytomine_terms=NUCLEAR.qupath_classes,
+)
+# The model gives only the first two. Any grade that a person gives means stained.
+_LYMPHOCYTE_NAMES = ("Negative", *["Lymphocyte"] * 3)
+LYMPHOCYTE = Kind(
+    "lymphocyte",
+    ("ring_dab", "box_score"),
+    tuple(name.lower() for name in _LYMPHOCYTE_NAMES),
+    _LYMPHOCYTE_NAMES,
+    _LYMPHOCYTE_NAMES,
+    (_BLUE, _RED, _RED, _RED),
+)
+
+KINDS = {"er": NUCLEAR, "pr": NUCLEAR, "ki67": NUCLEAR, "her2": MEMBRANE, "til": LYMPHOCYTE, "none": OUTLINES}
+"""By marker."""
+
+
+def kind_with(columns: Collection[str]) -> Kind:
+    return next((kind for kind in (NUCLEAR, MEMBRANE, LYMPHOCYTE) if kind.readings[0] in columns), OUTLINES)

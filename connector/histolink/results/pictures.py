@@ -1,0 +1,44 @@
+"""Drawing outlines, and putting pictures into pages."""
+
+import base64
+import io
+from typing import Any
+
+import cv2
+import numpy as np
+from PIL import Image
+
+from histolink.arrays import Array, Pixels
+from histolink.kinds import Kind
+
+_UNGRADED_COLOURS = ((0, 200, 200), (140, 140, 140))
+
+
+def data_uri(pixels: Pixels, quality: int = 82) -> str:
+    options = [
+        cv2.IMWRITE_JPEG_QUALITY,
+        quality,
+        cv2.IMWRITE_JPEG_SAMPLING_FACTOR,
+        cv2.IMWRITE_JPEG_SAMPLING_FACTOR_444,
+    ]
+    _, packed = cv2.imencode(".jpg", cv2.cvtColor(pixels, cv2.COLOR_RGB2BGR), options)
+    return "data:image/jpeg;base64," + base64.b64encode(packed.tobytes()).decode()
+
+
+def jpeg_in(uri: str) -> bytes:
+    return base64.b64decode(uri.partition(",")[2])
+
+
+def pixels_in(uri: str) -> Pixels:
+    return np.array(Image.open(io.BytesIO(jpeg_in(uri))))
+
+
+def draw_rings(pixels: Pixels, rings: Any, colour: tuple[int, int, int], thickness: int) -> None:
+    # OpenCV puts a pixel's centre at whole coordinates, and takes fractions as fixed point.
+    fixed = [((np.asarray(ring) - 0.5) * 16).round().astype(np.int32) for ring in rings]
+    cv2.polylines(pixels, fixed, True, colour, thickness, cv2.LINE_AA, shift=4)
+
+
+def draw_cells(pixels: Pixels, outlines: Array, classes: Array, kind: Kind, thickness: int = 1) -> None:
+    for grade, colour in enumerate((*kind.colours, *_UNGRADED_COLOURS)):
+        draw_rings(pixels, outlines[classes == grade], colour, thickness)
