@@ -1,11 +1,13 @@
 import shutil
 
+import numpy as np
 import pytest
 import shapely
 from playwright.sync_api import sync_playwright
 
 from histolink import runs
 from histolink.cli import main
+from histolink.slides.synthetic import ringed_cells
 from support import feature, save_field, save_regions
 
 MARKUP = '=1+1<img src=x onerror="document.title=1">'
@@ -49,3 +51,17 @@ def test_a_large_batch_links_to_each_slides_own_report(page, mixed, tmp_path, pr
     page.goto((prelabel(*slides).folder / "report.html").as_uri())
     page.get_by_role("link", name="b #2 50%.png").click()
     assert page.locator("h2").first.inner_text() == "b #2 50%.png"
+
+
+def test_her2_and_lymphocytes_have_their_own_figures(page, tmp_path, prelabel):
+    centres = np.mgrid[50:560:84, 50:560:84].reshape(2, -1).T + 0.0
+    for name, radii in (("a_HER2.png", (4, 8)), ("b_CD8.png", (2.8, 3.5))):
+        drawn = ringed_cells((604, 604), 0.25, centres, 1, np.resize([0, 0.4, 1.2], 49), radii)
+        save_field(tmp_path / "slides" / name, drawn.pixels(), 0.25)
+    page.goto((prelabel(tmp_path / "slides").folder / "report.html").as_uri())
+    her2, lymphocytes = (page.locator("section", has_text=name) for name in ("a_HER2.png", "b_CD8.png"))
+    assert "HER2-positive" in her2.locator("tr.all").inner_text()
+    assert her2.get_by_label("Membrane intensity against completeness").locator("circle").count() >= 3
+    assert her2.locator(".examples b").all_inner_texts() == ["0", "2+", "3+"]
+    assert lymphocytes.get_by_alt_text("Density map").is_visible()
+    assert "not the percentage of stromal TILs" in lymphocytes.inner_text()
