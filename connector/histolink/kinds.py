@@ -6,6 +6,8 @@ from typing import NamedTuple, TypeAlias
 Colour: TypeAlias = tuple[int, int, int]
 
 _BLUE, _GREEN, _YELLOW, _RED = (40, 90, 255), (0, 190, 70), (255, 205, 0), (235, 20, 20)
+_LIME = (60, 235, 40)
+"""Red is hard to see on small brown cells."""
 SIZES = ("area_um2", "confidence", "sharpness")
 
 
@@ -40,7 +42,7 @@ LYMPHOCYTE = Kind(
     tuple(name.lower() for name in _LYMPHOCYTE_NAMES),
     _LYMPHOCYTE_NAMES,
     _LYMPHOCYTE_NAMES,
-    (_BLUE, _RED, _RED, _RED),
+    (_BLUE, *[_LIME] * 3),
 )
 
 KINDS = {"er": NUCLEAR, "pr": NUCLEAR, "ki67": NUCLEAR, "her2": MEMBRANE, "til": LYMPHOCYTE, "none": OUTLINES}

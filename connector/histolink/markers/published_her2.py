@@ -27,7 +27,10 @@ _BACKGROUND = 240
 _UNSTAINED = 0.02
 """Mean completeness. Below it, a slide has no stained membrane to speak of."""
 _SMALLEST_UM2 = 50 * MPP**2
-_WINDOW = 1.5
+_WINDOW, _WIDE_WINDOW = 1.5, 2.5
+_BROWN_B, _AROUND = 128 + 8, 31
+_UNSEEN = 0.25
+"""A window with hardly any membrane score above this has missed the membrane, if there is one."""
 _MOST_SAMPLES = 100_000
 _WELL_FITTED = 0.85
 """The IoU of a region and its ellipse, below which it is a clump."""
@@ -94,7 +97,10 @@ def _scores(pixels: Pixels, profile: Profile) -> tuple[Array, Array]:
             (NUCLEUS_FEATURES, profile.nucleus_weights),
         )
     )
-    return membrane, cv2.blur(nucleus, (5, 5))
+    # G and a cannot tell brown from violet, and a nucleus that took in its membrane would read as unstained.
+    yellowness = planes[..., -1]
+    is_brown = yellowness > np.maximum(cv2.blur(yellowness, (_AROUND, _AROUND)), _BROWN_B)
+    return membrane, cv2.blur(nucleus * ~is_brown, (5, 5))
 
 
 def _ellipse_of(region: Array) -> _Ellipse:
@@ -135,10 +141,13 @@ def _nuclei(scores: Array, mpp: float) -> Iterator[tuple[Array, Array]]:
 def _membrane_ellipse(membrane: Array, nucleus: Array, corner: Array) -> _Ellipse:
     """By least squares through the strongest pixels of the window. With none, it lies midway to the window's edge."""
     size = np.array(nucleus.shape[::-1])
-    margin = np.ceil(size * (_WINDOW - 1) / 2).astype(int)
-    (left, top), (right, bottom) = np.maximum(corner - margin, 0), corner + size + margin
-    window = membrane[top:bottom, left:right].copy()
-    window[corner[1] - top :, corner[0] - left :][: size[1], : size[0]][nucleus] = 0
+    for widening in (_WINDOW, _WIDE_WINDOW):
+        margin = np.ceil(size * (widening - 1) / 2).astype(int)
+        (left, top), (right, bottom) = np.maximum(corner - margin, 0), corner + size + margin
+        window = membrane[top:bottom, left:right].copy()
+        window[corner[1] - top :, corner[0] - left :][: size[1], : size[0]][nucleus] = 0
+        if np.count_nonzero(window > _UNSEEN) >= size.sum():
+            break
     (x, y), axes, angle = _ellipse_of(nucleus)
     middle, enough = np.add(corner, (x, y)), min(2 * size.sum(), window.size)
     reached = _THRESHOLDS[np.partition(window.ravel(), -enough)[-enough] >= _THRESHOLDS]
@@ -147,7 +156,7 @@ def _membrane_ellipse(membrane: Array, nucleus: Array, corner: Array) -> _Ellips
         (fit_x, fit_y), (short, long), turn = cv2.fitEllipseDirect(points)
         # A fit to a short arc can lie anywhere; the membrane must go round its nucleus.
         is_around = np.hypot(fit_x - middle[0], fit_y - middle[1]) < min(short, long) / 3
-        if is_around and min(short, long) >= 0.8 * axes[0] and max(short, long) <= _WINDOW * np.hypot(*size):
+        if is_around and min(short, long) >= 0.8 * axes[0] and max(short, long) <= widening * np.hypot(*size):
             return (fit_x, fit_y), (short, long), turn
     return (middle[0], middle[1]), (axes[0] * (1 + _WINDOW) / 2, axes[1] * (1 + _WINDOW) / 2), angle
 

@@ -82,7 +82,9 @@ class Painter:
         counted = cells.classes != EXCLUDED
         fractions = np.clip(self._canvas.fractions(cells.centres), 0, 1 - 1e-9)
         columns, rows = (fractions * self._heat.shape[1::-1]).astype(int).T
-        np.add.at(self._heat, (rows, columns, _is_positive(cells).astype(int)), counted.astype(np.float32))
+        level = _is_positive(cells) * (cells.classes / 3 if self._kind is MEMBRANE else 1.0)
+        for plane, weights in enumerate((counted - level, level)):
+            np.add.at(self._heat[..., plane], (rows, columns), weights.astype(np.float32))
         if self._kind is MEMBRANE:
             self._membranes.append(
                 np.column_stack([cells.measurements[name] for name in ("completeness", "intensity")])
@@ -102,7 +104,7 @@ class Painter:
         return next((scale for scale in _DENSITY_SCALES if scale >= high), _DENSITY_SCALES[-1])
 
     def _with_heat(self, plain: Pixels) -> Pixels:
-        """Colour is the positive share or the lymphocyte density nearby, and fades where there are few nuclei."""
+        """Colour is the positive share, mean HER2 class or lymphocyte density nearby, and fades with few nuclei."""
         negative, positive = cv2.split(cv2.GaussianBlur(self._heat, (0, 0), 1.2))
         total = np.maximum(negative + positive, 1e-6)
         usual = float(np.median(self._heat.sum(axis=2)[self._heat.any(axis=2)])) if self._heat.any() else 1

@@ -8,10 +8,10 @@ import numpy as np
 
 from histolink.arrays import Array, Pixels
 from histolink.cells import UNCLASSIFIED
-from histolink.kinds import MEMBRANE
 from histolink.results.pictures import data_uri, pixels_in
 
 _PLOT_BINS, _PLOT_INTENSITY = 30, 1.5
+_DOTS = (0, 230, 230)
 _EXAMPLES, _EXAMPLE_SIDE, _EXAMPLE_ZOOM = 6, 48, 3
 
 
@@ -37,14 +37,13 @@ def example_cells(features: Array, classes: Array, fields: Sequence[dict[str, An
             if is_whole and classes[row] < UNCLASSIFIED and not np.isnan(features[row, 0]):
                 cells[classes[row]].append((*features[row].tolist(), crop, outline - corner))
 
-    def shown(completeness: float, intensity: float, crop: Pixels, outline: Array, grade: int) -> dict[str, Any]:
+    def shown(completeness: float, intensity: float, crop: Pixels, outline: Array) -> dict[str, Any]:
         picture = cv2.resize(crop, None, fx=_EXAMPLE_ZOOM, fy=_EXAMPLE_ZOOM, interpolation=cv2.INTER_CUBIC)
         # Dots leave the membrane under them to be seen.
         for x, y in (outline[::2] * _EXAMPLE_ZOOM).astype(int).tolist():
-            cv2.circle(picture, (x, y), 1, MEMBRANE.colours[grade], cv2.FILLED, cv2.LINE_AA)
+            cv2.circle(picture, (x, y), 1, _DOTS, cv2.FILLED, cv2.LINE_AA)
         return {"picture": data_uri(picture), "completeness": completeness, "intensity": intensity}
 
     return [
-        [shown(*cell, grade) for cell in sorted(own, key=lambda cell: cell[:2])[:: len(own) // _EXAMPLES + 1]]
-        for grade, own in enumerate(cells)
+        [shown(*cell) for cell in sorted(own, key=lambda cell: cell[:2])[:: len(own) // _EXAMPLES + 1]] for own in cells
     ]
