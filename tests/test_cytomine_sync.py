@@ -193,9 +193,28 @@ def test_a_reviewed_region_keeps_its_nuclei_until_the_review_is_rejected(site, c
     assert not {item["id"] for item in in_roi()} & {item["id"] for item in signed}
 
 
-def test_an_interrupted_first_upload_to_a_reviewed_region_is_finished(site, cytomine, expected, monkeypatch):
+def reviewed_fields(cytomine):
+    return {field.is_reviewed for field in read_dataset(cytomine("pull").folder)}
+
+
+def test_a_review_from_before_the_nuclei_covers_none_until_it_is_made_again(site, cytomine):
+    review = site.review(site.roi)
+    assert "came before the nuclei" in cytomine("sync", "--reviewed-only").out
+    before = state(site)
+    assert "are replaced, because" in cytomine("sync", "--reviewed-only", *OTHER_MODEL).out
+    assert (state(site) != before, reviewed_fields(cytomine)) == (True, {False})
+    del site.reviews[review["id"]]
     site.review(site.roi)
-    site.review(site.draw(site.image, SECOND))
+    before = state(site)
+    assert "are replaced" not in cytomine("sync", "--reviewed-only").out
+    assert (state(site), reviewed_fields(cytomine)) == (before, {True})
+
+
+@pytest.mark.parametrize("is_early", [True, False])
+def test_an_interrupted_first_upload_to_a_reviewed_region_is_finished(is_early, site, cytomine, expected, monkeypatch):
+    regions = [site.roi, site.draw(site.image, SECOND)]
+    for region in regions * is_early:
+        site.review(region)
     annotate = site._annotate
 
     def fill_up(*arguments):
@@ -206,8 +225,11 @@ def test_an_interrupted_first_upload_to_a_reviewed_region_is_finished(site, cyto
     with monkeypatch.context() as patch:
         patch.setattr(site, "_annotate", fill_up)
         cytomine("sync", status=1)
+    for region in regions * (not is_early):
+        site.review(region)
     cytomine("sync")
     assert (state(site), site.properties_of(site.roi)) == expected
+    assert reviewed_fields(cytomine) == ({False} if is_early else {False, True})
 
 
 def test_a_review_made_during_the_analysis_holds(site, cytomine, monkeypatch):

@@ -185,11 +185,12 @@ def test_pull_writes_every_object_as_qupath_exports_it_without_slides(version, t
 
 def test_pull_writes_a_dataset_of_corrected_nuclei(mrxs, mixed, tmp_path, qupath, monkeypatch):
     monkeypatch.setattr("histolink.results.dataset_writer.FIELD_SIDE", 300)
-    person = make_project(
-        tmp_path / "project", builder(mrxs, (512, 512)), metadata={"marker": "ER", "reader": "=Dr A", "reviewed": "yes"}
-    )
+    person = make_project(tmp_path / "project", builder(mrxs, (512, 512)), metadata={"marker": "ER", "reader": "=Dr A"})
     person.draw("box", shapely.box(60, 40, 400, 300).difference(shapely.box(0, 0, 100, 100)))
     qupath("sync", person.project)
+    project = json.loads((person.project / "project.qpproj").read_bytes())
+    project["images"][0]["metadata"]["reviewed"] = "yes"
+    (person.project / "project.qpproj").write_text(json.dumps(project))
     first, second = [
         row for row, item in person.detections.items() if shapely.box(120, 60, 300, 280).contains(item.roi.shape)
     ][:2]

@@ -20,6 +20,7 @@ from histolink.pipeline import Analysis
 from histolink.platforms.qupath import native_store
 from histolink.platforms.qupath.datafile import DataFile
 from histolink.platforms.qupath.objects import PREFIX
+from histolink.segment.builtin import SHIPPED
 from histolink.slides.synthetic import write_pyramid
 from pathologist import FIXTURES, VERSIONS, Pathologist, builder, detection, make_project
 from support import assert_same_nuclei, snapshot, tissue
@@ -448,12 +449,57 @@ def test_a_rescore_does_not_reach_a_reviewed_region(person, sync, tmp_path):
     assert (counts(sync().row()), objects_in(person, LEFT)) == (expected, signed)
 
 
-def test_an_images_tag_holds_all_its_regions_until_it_is_taken_off(person, sync):
-    def tag(*tags):
+@pytest.fixture
+def tag(person):
+    def set_tags(*tags):
         project = json.loads((person.project / "project.qpproj").read_bytes())
         project["images"][0]["tags"] = tags
         (person.project / "project.qpproj").write_text(json.dumps(project))
 
+    return set_tags
+
+
+def test_a_mark_that_came_before_the_nuclei_covers_none_until_it_is_renewed(person, sync, pull, qupath, tmp_path):
+    person.mark_reviewed("left")
+    assert [row["reviewed"] for row in pull()] == ["False"]
+    assert sync().out.count("mark of left came before the nuclei") == 1
+    first, before = objects_in(person, LEFT).keys(), snapshot(person.project)
+    sync(fresh=True)
+    assert snapshot(person.project) == before
+    sync(*OTHER_MODEL)
+    assert not objects_in(person, LEFT).keys() & first
+    assert "mark of left came before" in qupath("pull", person.project, "-o", tmp_path / "early").err
+    assert [row["reviewed"] for row in pull()] == ["False"]
+    person.mark_reviewed("left", "")
+    sync(*OTHER_MODEL)
+    person.mark_reviewed("left")
+    signed = objects_in(person, LEFT)
+    assert "came before" not in sync().out
+    assert (objects_in(person, LEFT), [row["reviewed"] for row in pull()]) == (signed, ["True"])
+
+
+def test_an_images_tag_does_not_cover_nuclei_that_came_after_it(person, sync, pull, tag):
+    sync()
+    tag("reviewed")
+    person.draw("right", RIGHT)
+    sync()
+    person.draw("inner", RIGHT.buffer(-60))
+    sync()
+    assert {row["region"] for row in pull() if row["reviewed"] == "True"} == {"left"}
+    person.mark_reviewed("inner")
+    assert {row["region"] for row in pull() if row["reviewed"] == "True"} == {"left", "inner"}
+
+
+def test_a_sync_says_why_it_replaces_nuclei(sync, tmp_path):
+    model = shutil.copytree(SHIPPED, tmp_path / "tuned")
+    assert "are replaced" not in sync("--model", model, "--model-mpp", 0.45).out
+    for options in (["--dry-run"], []):
+        assert "the last sync used the model tuned, and this one uses builtin" in sync(*options).out
+    assert "are replaced" not in sync().out
+    assert "are replaced, because the model, the settings" in sync(*OTHER_MODEL).out
+
+
+def test_an_images_tag_holds_all_its_regions_until_it_is_taken_off(person, sync, tag):
     sync()
     signed = objects_in(person, LEFT).keys()
     tag("reviewed")

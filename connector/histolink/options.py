@@ -71,6 +71,7 @@ class Options:
         self._profiles = load_profiles(given.get("profile", "default"))
         self._entries = {} if (table := given.get("slides_table")) is None else read_slides_table(Path(table), slides)
         self.engine = load_engine(given.get("engine"), given.get("model"), given.get("model_mpp"))
+        self.model_name = Path(model).resolve().name if (model := given.get("model")) else self.engine.name
 
     def entry(self, slide: Path) -> Entry:
         """The slide's row of the table, with its gaps filled from the other options."""

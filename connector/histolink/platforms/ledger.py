@@ -65,6 +65,8 @@ class SignedOff(NamedTuple):
 
     shape: shapely.Geometry
     fingerprint: str
+    mark: str = ""
+    """What tells this mark from a later one; empty for that of a whole image."""
 
 
 @dataclass(frozen=True)
@@ -85,6 +87,8 @@ class Ledger:
     """The last sync's, which the next one carries on with unless it is given another."""
     signed_off: dict[str, SignedOff] = field(default_factory=dict)
     """By id: reviewed regions whose shape or fingerprint was not the one above when they were signed off."""
+    model: str = ""
+    """What the last sync's model was called."""
 
     def to_text(self) -> str:
         def encoded(arrays: dict[str, Array]) -> str:
@@ -94,11 +98,12 @@ class Ledger:
             "format_version": FORMAT_VERSION,
             "marker": self.marker,
             "fingerprint": self.fingerprint,
+            "model": self.model,
             "profile": self.profile and asdict(self.profile),
             "regions": {name: shape.wkb_hex for name, shape in self.regions.items()},
         }
         if self.signed_off:
-            header["signed_off"] = {name: (shape.wkb_hex, source) for name, (shape, source) in self.signed_off.items()}
+            header["signed_off"] = {name: (shape.wkb_hex, *rest) for name, (shape, *rest) in self.signed_off.items()}
         nuclei = encoded({"entries": self.entries, "added": self.added, "foreign": self.foreign})
         return "\n".join([json.dumps(header), nuclei, encoded(dict(sorted(self.reserve.to_arrays().items())))])
 
@@ -122,9 +127,10 @@ class Ledger:
                 nuclei["foreign"],
                 header["profile"] and stored_profile(header["profile"]),
                 {
-                    name: SignedOff(shapely.from_wkb(shape), source)
-                    for name, (shape, source) in header.get("signed_off", {}).items()
+                    name: SignedOff(shapely.from_wkb(shape), *rest)
+                    for name, (shape, *rest) in header.get("signed_off", {}).items()
                 },
+                header.get("model", ""),
             )
         except SlideError:
             raise

@@ -1,7 +1,7 @@
 """The steps that a pull takes on any platform."""
 
 import logging
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -51,15 +51,33 @@ def labelled_zones(plan: Plan, ledger: Ledger | None, class_names: Array) -> Ite
         yield zone, Labels(present.shapes(rows), classes, origins, deleted)
 
 
-def by_review(plan: Plan, zone: Zone) -> Iterator[tuple[Zone, bool]]:
-    """The parts of a zone, and whether each is reviewed. A mark does not cover nuclei that came after it."""
+def _by_review(plan: Plan, zone: Zone, labels: Labels) -> list[tuple[Zone, bool]]:
     shape, held = zone.region.shape, plan.reviews.held.get(zone.region.id)
     if held is None:
-        yield zone, zone.region.id in plan.reviewed
-        return
-    for part, is_reviewed in ((within(shape, held), True), (without(shape, held), False)):
-        if overlap(part, shape):
-            yield _reshaped(zone, part), is_reviewed
+        # A mark may stand for labels that are not ours. With none at all, it does not say that there are no nuclei.
+        is_labelled = len(labels.origins) > 0 and "machine" not in labels.origins
+        return [(zone, is_labelled and zone.region.id in plan.reviewed)]
+    parts = (within(shape, held), True), (without(shape, held), False)
+    return [(_reshaped(zone, part), is_reviewed) for part, is_reviewed in parts if overlap(part, shape)]
+
+
+def by_review(
+    plan: Plan, slide: str, zones: Iterable[tuple[Zone, Labels]]
+) -> Iterator[tuple[Zone, Labels, list[tuple[Zone, bool]]]]:
+    """Each zone with its parts, and whether each is reviewed. A mark does not cover nuclei that came after it."""
+    uncovered = []
+    for zone, labels in zones:
+        parts = _by_review(plan, zone, labels)
+        if zone.region.id in plan.reviewed and not all(is_reviewed for _, is_reviewed in parts):
+            uncovered.append(zone.region.id)
+        yield zone, labels, parts
+    if uncovered:
+        _log.warning(
+            "%s: where the reviewed mark of %s came before the nuclei, they are pulled as not reviewed; "
+            "once they are there and checked, take the mark off, sync, and set it again",
+            slide,
+            plan.names_of(uncovered),
+        )
 
 
 def pull_into(

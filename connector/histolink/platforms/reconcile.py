@@ -4,7 +4,7 @@ Only our own untouched nuclei are ever removed. A person's changes are kept as t
 nuclei at the same places give way to them. In a reviewed region, the untouched ones are kept too.
 """
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -20,7 +20,7 @@ from histolink.platforms.corrections import count_corrections, pairs_within
 from histolink.platforms.ledger import DELETED, ENTRY, KEPT_MEASUREMENTS, OUTDATED, PENDING, PUSHED, Ledger
 from histolink.platforms.outline_keys import keys_of
 from histolink.platforms.present import Present
-from histolink.platforms.reviews import Reviews, lie_in, overlap, without
+from histolink.platforms.reviews import Mark, Reviews, lie_in, overlap, without
 from histolink.profile import Profile
 from histolink.regions import DrawnRegions, Region, is_ignored
 
@@ -79,11 +79,15 @@ class Plan:
         chosen: Sequence[str],
         fingerprint: str,
         *,
-        reviewed: Collection[str] = (),
+        reviewed: Mapping[str, str] | None = None,
+        model: str = "",
         profile: Profile | None = None,
         forget_deletions: bool = False,
     ) -> None:
-        """`regions` are all that the image has, `chosen` the classes to analyse, and `reviewed` regions' ids."""
+        """`regions` are all that the image has, and `chosen` the classes to analyse.
+
+        `reviewed` has the identity of each marked region's mark, by the region's id.
+        """
         self.present, self.zoning = present, DrawnRegions(regions, chosen, lambda _: 0.0)
         self._old, self._fingerprint, self._profile = ledger, fingerprint, profile
         self._is_current = ledger is not None and ledger.fingerprint == fingerprint
@@ -92,7 +96,7 @@ class Plan:
         unchosen = {region.id for region in regions if not is_ignored(region.class_name)} - set(self._zone_ids)
         self.has_work = bool(self._zone_ids or (ledger and ledger.regions.keys() - unchosen))
 
-        self.reviewed = frozenset(reviewed)
+        self.reviewed, self._model = reviewed or {}, model
         self._names = {region.id: region.name for region in (*regions, *(zone.region for zone in self.zoning.zones))}
         self.reviews = Reviews(ledger, self._marked(regions, unchosen), fingerprint)
         self._entries, lost = self._account_for_missing({region.id for region in regions}, forget_deletions)
@@ -133,15 +137,17 @@ class Plan:
         holes = np.concatenate([lost["centre"], present.centres[self._untouched & ~is_pushed & ~self._held]])
         self.stale[self.zoning.members(holes)[1]] = True
 
-    def _marked(self, regions: Sequence[Region], unchosen: Collection[str]) -> dict[str, shapely.Geometry]:
-        """The shapes of the reviewed regions. One that is not chosen stays as it is, even if its mark has gone."""
+    def _marked(self, regions: Sequence[Region], unchosen: Collection[str]) -> dict[str, Mark]:
+        """The reviewed regions. One that is not chosen stays as it is, even if its mark has gone."""
         shapes = {region.id: region.shape for region in regions if region.id in unchosen}
-        waiting: Collection[str] = ()
+        waiting: dict[str, str] = {}
         if self._old is not None:
             shapes = {name: self._old.regions.get(name, shape) for name, shape in shapes.items()}
-            waiting = shapes.keys() & self._old.signed_off.keys() if self._is_current else ()
+            signed = self._old.signed_off.items() if self._is_current else ()
+            waiting = {name: part.mark for name, part in signed if name in shapes and not part.shape.is_empty}
         shapes |= {zone.region.id: zone.region.shape for zone in self.zoning.zones}
-        return {name: shape for name, shape in shapes.items() if name in self.reviewed or name in waiting}
+        marks = {**waiting, **self.reviewed}
+        return {name: Mark(shape, marks[name]) for name, shape in shapes.items() if name in marks}
 
     def names_of(self, ids: Collection[str]) -> str:
         return ", ".join(name for identity, name in self._names.items() if identity in ids)
@@ -167,6 +173,17 @@ class Plan:
     @property
     def to_remove(self) -> int:
         return int(np.count_nonzero(self._untouched & ~self._keep)) - self.to_regrade
+
+    @property
+    def replacement_notes(self) -> list[str]:
+        """Why the last sync's nuclei are to be found anew, if they are."""
+        old = self._old
+        if old is None or not self.to_remove or measured_part(old.fingerprint) == measured_part(self._fingerprint):
+            return []
+        cause = "the model, the settings, the slide or histolink's version differ from the last sync's"
+        if old.model not in ("", self._model):
+            cause = f"the last sync used the model {old.model}, and this one uses {self._model}"
+        return [f"Nuclei that nobody changed or reviewed are replaced, because {cause}."]
 
     @property
     def to_regrade(self) -> int:
@@ -229,11 +246,12 @@ class Plan:
                 for group in (entries["parent"] == number, shapely.contains_xy(shape, *entries["centre"].T)):
                     lost |= group & ~was_deleted & missing[group].all()
         lost &= missing
+        gone = entries[lost]
         entries["state"][entries["state"] == PENDING] = PUSHED
         # One that is back, by undo or import, is checked afresh.
         entries["state"][was_deleted | (not self._is_current)] = OUTDATED
         entries["state"][missing], entries["parent"][missing] = DELETED, -1
-        return entries[~lost], entries[lost]
+        return entries[~lost], gone
 
     def _give_way(self, found: Cells, areas: Array, entries: Array) -> Array:
         """Which found nuclei lie where a person deleted or changed one of ours, or signed off another model's.
@@ -362,5 +380,14 @@ class Plan:
         added = np.unique(self.present.hashes[self._added & ~self.present.is_by_hand])
         signed_off = self.reviews.to_record(regions)
         return Ledger(
-            marker, self._fingerprint, regions, entries, reserve, added, self._foreign, self._profile, signed_off
+            marker,
+            self._fingerprint,
+            regions,
+            entries,
+            reserve,
+            added,
+            self._foreign,
+            self._profile,
+            signed_off,
+            self._model,
         )

@@ -1,17 +1,24 @@
 """Where a person has signed off the nuclei, which no sync may then change. It knows no platform."""
 
 from collections.abc import Iterable, Mapping
+from typing import NamedTuple
 
 import numpy as np
 import shapely
 
 from histolink.arrays import Array
-from histolink.platforms.ledger import Ledger, SignedOff
+from histolink.platforms.ledger import PENDING, Ledger, SignedOff
 
 _SLIVER = 1e-3
 """Set operations leave this much area in rounding error."""
 _MIXED = "several"
 """The fingerprint of an area whose nuclei came from more than one."""
+
+
+class Mark(NamedTuple):
+    shape: shapely.Geometry
+    identity: str
+    """As in `SignedOff.mark`."""
 
 
 def overlap(first: shapely.Geometry, second: shapely.Geometry) -> bool:
@@ -44,26 +51,33 @@ def lie_in(area: shapely.Geometry, centres: Array) -> Array:
 class Reviews:
     """A mark covers only the nuclei that were there to be seen, and not a part that the region has gained since."""
 
-    def __init__(self, ledger: Ledger | None, marked: Mapping[str, shapely.Geometry], fingerprint: str) -> None:
-        """`marked` are the reviewed regions' shapes by id, and `fingerprint` is this sync's."""
+    def __init__(self, ledger: Ledger | None, marked: Mapping[str, Mark], fingerprint: str) -> None:
+        """`marked` are the reviewed regions by id, and `fingerprint` is this sync's."""
         self._fingerprint = fingerprint
         self.signed: dict[str, SignedOff] = {}
+        """By region. The shape is empty where the mark came before the nuclei."""
         self.held: dict[str, shapely.Geometry] = {}
-        """By region: where nothing is added, removed or regraded. One that has never had nuclei is absent."""
-        before = ledger.signed_off if ledger else {}
-        self._were_older = [part for part in before.values() if ledger and part.fingerprint != ledger.fingerprint]
-        if ledger is None or not marked:
+        """By region: where nothing is added, removed or regraded. One whose mark covers nothing is absent."""
+        before, regions = (ledger.signed_off, ledger.regions) if ledger else ({}, {})
+        latest = ledger.fingerprint if ledger else fingerprint
+        self._were_older = [part for part in before.values() if part.fingerprint != latest]
+        if not marked:
             return
-        synced = _union(ledger.regions.values())
-        for name, shape in marked.items():
-            if name in before:
-                signed = SignedOff(within(shape, before[name].shape), before[name].fingerprint)
-            elif name in ledger.regions or overlap(shape, synced):
-                seen = within(shape, synced)
-                signed = SignedOff(seen, self._source(seen, ledger.fingerprint))
+        synced = _union(regions.values())
+        # An image's mark is no newer for a region that was drawn under it since.
+        since_image_mark = _union(
+            without(regions[name], part.shape) for name, part in before.items() if name in regions and not part.mark
+        )
+        for name, (shape, mark) in marked.items():
+            if name in before and mark in ("", before[name].mark):
+                seen, source = within(shape, before[name].shape), before[name].fingerprint
             else:
-                continue
-            self.signed[name], self.held[name] = signed, within(signed.shape, synced)
+                seen = within(shape, synced if mark or name in regions else without(synced, since_image_mark))
+                source = self._source(seen, latest)
+            if overlap(seen, shape):
+                self.signed[name], self.held[name] = SignedOff(seen, source, mark), within(seen, synced)
+            else:
+                self.signed[name] = SignedOff(shapely.Polygon(), fingerprint, mark)
 
     def _source(self, shape: shapely.Geometry, latest: str) -> str:
         """The fingerprint of the nuclei in a newly marked area, which may overlap one that was marked earlier."""
@@ -75,12 +89,15 @@ class Reviews:
 
     def make_room(self, lost: Array) -> None:
         """Open the places of ledger entries that are gone but not by choice, since the scores need nuclei there."""
+        unseen = set()
         for name, shape in self.held.items():
             own = lost[lie_in(shape, lost["centre"])]
+            if (own["state"] == PENDING).any():
+                unseen.add(name)
             places = shapely.buffer(shapely.points(own["centre"]), own["radius"].astype(float), quad_segs=2)
             self.held[name] = without(shape, _union(places))
-        # The same settings bring back the same nuclei, but nobody has seen what others put there.
-        self.signed |= {name: self.signed[name]._replace(shape=shape) for name, shape in self.older.items()}
+        # The same settings bring back the same nuclei, but nobody has seen those of others, or any that never arrived.
+        self.signed |= {name: self.signed[name]._replace(shape=self.held[name]) for name in unseen | set(self.older)}
 
     @property
     def older(self) -> dict[str, shapely.Geometry]:
@@ -102,4 +119,8 @@ class Reviews:
 
     def to_record(self, regions: Mapping[str, shapely.Geometry]) -> dict[str, SignedOff]:
         """What a ledger with those regions and this sync's fingerprint would not tell by itself."""
-        return {name: part for name, part in sorted(self.signed.items()) if part != (regions[name], self._fingerprint)}
+        return {
+            name: part
+            for name, part in sorted(self.signed.items())
+            if part.shape.is_empty or part[:2] != (regions[name], self._fingerprint)
+        }

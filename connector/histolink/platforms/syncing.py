@@ -28,6 +28,10 @@ _MOSTLY = (
 )
 _KEPT = "The reviewed nuclei of {} are from other settings, and stay as they are until the reviewed mark is taken off."
 _PARTLY = "The reviewed mark of {} covers only the part that had nuclei then; pull does not call the rest reviewed."
+_EARLY = (
+    "The reviewed mark of {} came before the nuclei, so they stay replaceable and pull does not call them reviewed: "
+    "once they are checked, take the mark off, sync, and set it again."
+)
 
 
 def safe_name(name: str) -> str:
@@ -50,8 +54,11 @@ def nothing_to_do(regions: Sequence[Region] = ()) -> str:
 def _review_notes(plan: Plan) -> list[str]:
     older = [name for name, shape in plan.reviews.older.items() if not shape.is_empty]
     shapes = {zone.region.id: zone.region.shape for zone in plan.zoning.zones}
-    partly = [name for name, part in plan.reviews.signed.items() if name in shapes and part.shape != shapes[name]]
-    return [note.format(plan.names_of(ids)) for note, ids in ((_KEPT, older), (_PARTLY, partly)) if ids]
+    signed = {name: part.shape for name, part in plan.reviews.signed.items() if name in shapes}
+    early = [name for name, shape in signed.items() if shape.is_empty]
+    partly = [name for name, shape in signed.items() if name not in early and shape != shapes[name]]
+    notes = (_KEPT, older), (_EARLY, early), (_PARTLY, partly)
+    return [note.format(plan.names_of(ids)) for note, ids in notes if ids]
 
 
 def describe_plan(plan: Plan, marker: str, notes: Sequence[str]) -> str:
@@ -63,7 +70,7 @@ def describe_plan(plan: Plan, marker: str, notes: Sequence[str]) -> str:
     for zone, is_stale in zip(plan.zoning.zones, plan.stale, strict=True):
         settled = "reviewed nuclei are kept" if zone.region.id in plan.reviews.older else "nuclei are up to date"
         lines.append(f"{zone.region.name}: {'to analyse' if is_stale else settled}")
-    return "\n  ".join([*lines, *notes, *_review_notes(plan)])
+    return "\n  ".join([*lines, *notes, *plan.replacement_notes, *_review_notes(plan)])
 
 
 class EarlierResults:

@@ -170,9 +170,10 @@ class Image:
         return regions
 
     @property
-    def reviewed(self) -> set[str]:
-        """The ids of the regions that have a reviewed copy."""
-        return {str(number) for number in self.ids[self._is_region].tolist() if number in self.reviews}
+    def reviewed(self) -> dict[str, str]:
+        """By a region's id, that of its reviewed copy. Reviewing it again makes a new one."""
+        regions = self.ids[self._is_region].tolist()
+        return {str(number): str(self.reviews[number]["id"]) for number in regions if number in self.reviews}
 
     def votes(self, row: int) -> list[tuple[int, int]]:
         """People's (term, user) on a nucleus: all but the term that we sent it with."""

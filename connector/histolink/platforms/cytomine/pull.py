@@ -110,7 +110,8 @@ class _Pull:
         names = [", ".join(image.term_names(row)) for row in image.row_of(np.arange(len(image.present.keys))).tolist()]
         fields = 0
         with open_image(server, info, self._mpp) as slide:
-            for zone, labels in labelled_zones(plan, ledger, np.array(names, object)):
+            zones = labelled_zones(plan, ledger, np.array(names, object))
+            for zone, labels, parts in by_review(plan, identity["slide"], zones):
                 review = image.reviews.get(int(zone.region.id))
                 about = {
                     "group": identity["slide"],
@@ -119,7 +120,7 @@ class _Pull:
                     "marker": ledger and ledger.marker,
                 }
                 about["reader"] = review and self._reader(review["reviewUser"])
-                for part, is_reviewed in by_review(plan, zone):
+                for part, is_reviewed in parts:
                     about["reviewed"] = is_reviewed
                     fields += dataset.add_region(str(info["id"]), slide, mpp, part, labels, about)
         return f"{fields} fields, {len(plan.corrected):,} corrected nuclei"

@@ -113,6 +113,7 @@ class _ImageSync:
             image.present,
             fingerprint=self._fingerprint,
             reviewed=image.reviewed,
+            model=self._options.model_name,
             profile=self._settings.profile,
             forget_deletions=self._wishes.forget_deletions,
         )
@@ -208,6 +209,8 @@ class _ImageSync:
     def run(self, source: Source, key: str, results: ResultFolder, before_region: BeforeRegion | None) -> Record | str:
         if not self._plan.has_work:
             return nothing_to_do(self._regions)
+        # The plan is made anew after each push.
+        replacing = self._plan.replacement_notes
         record = results.current(key, self._inputs()) or self._work(source, key, results, before_region)
         server, image = self._project.server, Owner.of(self._info)
         owners = {str(number): self._image.owner(row) for row, number in enumerate(self._image.ids.tolist())}
@@ -220,7 +223,7 @@ class _ImageSync:
         is_changed = self._added or self._removed
         return record | {
             "outcome": f"{self._added:,} added, {self._removed:,} removed" if is_changed else "nuclei unchanged",
-            "notes": record["notes"] + self._profile_notes,
+            "notes": record["notes"] + self._profile_notes + replacing * bool(self._removed),
         }
 
 

@@ -122,21 +122,28 @@ class Image:
         cores = [item for item in self.annotations.values() if item.kind == CORE]
         return cores, shapely.STRtree([core.roi.shape for core in cores])
 
+    def _own_metadata(self, identity: str) -> dict[str, str]:
+        return {key.lower(): value or "" for key, value in self.annotations[self.rows[identity]].metadata.items()}
+
     def metadata_of(self, identity: str, entry: Entry) -> dict[str, str]:
         """An annotation's, over its image's, with keys in lower case."""
-        own = self.annotations[self.rows[identity]].metadata
-        return entry.metadata | {key.lower(): value or "" for key, value in own.items()}
+        return entry.metadata | self._own_metadata(identity)
 
-    def reviewed(self, entry: Entry) -> list[str]:
-        """The ids of the regions that a person marked as reviewed."""
-        return [region.id for region in self.regions if _is_reviewed(self.metadata_of(region.id, entry), entry.tags)]
+    def reviewed(self, entry: Entry) -> dict[str, str]:
+        """By id, the regions that a person marked as reviewed: "own", or an empty string for the image's mark."""
+        return {
+            region.id: "own" * _is_reviewed(self._own_metadata(region.id), [])
+            for region in self.regions
+            if _is_reviewed(self.metadata_of(region.id, entry), entry.tags)
+        }
 
     def plan(
         self,
         chosen: Sequence[str],
         fingerprint: str | None = None,
         *,
-        reviewed: Collection[str] = (),
+        reviewed: Mapping[str, str] | None = None,
+        model: str = "",
         profile: Profile | None = None,
         forget_deletions: bool = False,
     ) -> Plan:
@@ -149,6 +156,7 @@ class Image:
             chosen,
             fingerprint,
             reviewed=reviewed,
+            model=model,
             profile=profile,
             forget_deletions=forget_deletions,
         )

@@ -67,7 +67,7 @@ def _pull_image(
         mpp = pixel_size(slide.mpp, mpp)
         image, fields = Image(data, slide.bounds[:2], mpp), 0
         plan = image.plan(classes, reviewed=image.reviewed(entry))
-        for zone, labels in _zones(image, plan):
+        for zone, labels, parts in by_review(plan, entry.name, _zones(image, plan)):
             annotation = image.annotations[image.rows[zone.region.id]]
             metadata = image.metadata_of(zone.region.id, entry)
             _add_readings(dataset, entry, zone.region.name, metadata.get("reader"), annotation.metadata)
@@ -78,7 +78,7 @@ def _pull_image(
                 "marker": image.ledger.marker if image.ledger else entry.metadata.get("marker"),
                 "reader": metadata.get("reader"),
             }
-            for part, is_reviewed in by_review(plan, zone):
+            for part, is_reviewed in parts:
                 fields += dataset.add_region(str(entry.id), slide, mpp, part, labels, about | {"reviewed": is_reviewed})
     return f"{objects}, {fields} fields"
 

@@ -102,6 +102,7 @@ class _Sync:
                 settings.roi_classes,
                 nuclei,
                 reviewed=image.reviewed(entry),
+                model=options.model_name,
                 profile=profile,
                 forget_deletions=self._forget_deletions,
             )
@@ -176,7 +177,8 @@ class _Sync:
                     results, inputs(file_digest(entry.data_file) if changes else data.digest), started
                 )
             summary = f"{len(changes.add.keys):,} added, {len(changes.remove):,} removed" if changes else "unchanged"
-            return record | {"outcome": summary, "notes": record["notes"] + planned.profile_notes}
+            notes = record["notes"] + planned.profile_notes + plan.replacement_notes
+            return record | {"outcome": summary, "notes": notes}
 
 
 def qupath_sync(
