@@ -18,6 +18,7 @@ from scipy import ndimage
 import histolink
 from histolink.agreement.matching import match_outlines, match_points
 from histolink.painting import painted
+from histolink.segment.builtin import SHIPPED
 from histolink.segment.masks import detections_of
 from histolink.segment.polygon_overlap import shared_area, without_overlaps
 from histolink.segment.seams import SLACK, Seams
@@ -262,6 +263,31 @@ def test_a_model_file_is_never_run(field, tmp_path, prelabel):
     (tmp_path / "model").write_bytes(pickle.dumps(_Runs(tmp_path / "ran"), protocol=2))
     result = prelabel(field, "--engine", "cellpose", "--model", tmp_path / "model")
     assert (result.status, "never run" in result.err, (tmp_path / "ran").exists()) == (2, True, False)
+
+
+@pytest.mark.parametrize("place", ["outside.bin", "../outside.bin", "../../outside.bin", "{}/outside.bin"])
+def test_a_network_reads_no_other_file(place, field, tmp_path, prelabel, monkeypatch):
+    import onnx
+
+    monkeypatch.chdir(tmp_path)
+    path = shutil.copytree(SHIPPED, tmp_path / "model") / "int8.onnx"
+    onnx.save(network := onnx.load(path), "split.onnx", save_as_external_data=True, location="outside.bin")
+    for entry in (entry for tensor in network.graph.initializer for entry in tensor.external_data):
+        entry.value = place.format(tmp_path) if entry.key == "location" else entry.value
+    path.write_bytes(network.SerializeToString())
+    assert "not a usable model" in prelabel(field, "--model", path.parent).err
+
+
+def test_damaged_models_are_refused(stardist_folder, cellpose_file, bunet_folder, field, tmp_path, prelabel):
+    import torch
+
+    thresholds, swapped = shutil.copytree(stardist_folder, tmp_path / "a"), shutil.copytree(SHIPPED, tmp_path / "b")
+    (thresholds / "thresholds.json").write_text('{"prob": 47, "nms": 0.3}')
+    shutil.copy(bunet_folder / "network.onnx", swapped / "int8.onnx")
+    torch.save({name: own * np.nan for name, own in torch.load(cellpose_file).items()}, tmp_path / "c")
+    for model, message in ((thresholds, "between 0 and 1"), (swapped, "not a usable"), (tmp_path / "c", "not numbers")):
+        result = prelabel(field, "--model", model)
+        assert (result.status, message in result.err) == (2, True)
 
 
 def test_no_model_or_engine_is_substituted(stardist_folder, field, tmp_path, prelabel, monkeypatch):

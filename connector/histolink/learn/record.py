@@ -44,6 +44,7 @@ def read_record(folder: Path) -> Record | None:
         stored = json.loads((folder / RECORD).read_bytes())
         if stored["format_version"] > FORMAT_VERSION:
             raise ValueError("a newer histolink wrote it")
+        stored["groups_seen"] = [str(digest) for digest in stored["groups_seen"]]
         return Record(**{name: stored[name] for name in asdict(Record())})
 
 

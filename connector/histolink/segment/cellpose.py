@@ -27,6 +27,8 @@ DEFAULT = "cpsam" if IS_SAM else "nuclei"
 _FILE_NAMES = {"nuclei": "nucleitorch_0", "cyto": "cytotorch_0", "cyto2": "cyto2torch_0"}
 
 _log = logging.getLogger(__name__)
+# It warns of every tile that has no nuclei.
+logging.getLogger("cellpose.dynamics").setLevel(logging.ERROR)
 
 
 def published_settings(file_name: str) -> Settings | None:
@@ -62,6 +64,9 @@ def _numbers_in(path: Path) -> dict[str, torch.Tensor]:
         raise ValueError("it is not a file of weights alone, and code in a model is never run") from error
     if ("W2" in weights) != IS_SAM:
         raise ValueError(f"it is not a model for Cellpose {cellpose.version}; versions 3 and 4 each need their own")
+    # Such a network runs, and finds nothing.
+    if not all(tensor.isfinite().all() for tensor in weights.values()):
+        raise ValueError("some of its weights are not numbers")
     return {name.removeprefix("module."): tensor for name, tensor in weights.items()}
 
 

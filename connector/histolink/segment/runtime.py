@@ -30,9 +30,12 @@ class Network:
         options.add_session_config_entry("session.intra_op.allow_spinning", "0")
         # A planned block for each tile shape would pile up; the arena alone reuses memory.
         options.enable_mem_pattern = False
-        # Given as bytes, a graph cannot name other files to be read with it.
+        # A graph can name files to be read with it. They are sought under this path, where there can be none.
+        options.add_session_config_entry("session.model_external_initializers_file_folder_path", str(path.resolve()))
         self._session = onnxruntime.InferenceSession(path.read_bytes(), options, [*gpus, "CPUExecutionProvider"])
         self._input, self._smallest = self._session.get_inputs()[0].name, smallest
+        # A network for other pictures fails now, and not in the middle of a slide.
+        self(smallest)
         self.device: str = self._session.get_providers()[0]
         if gpus and self.device not in gpus:
             _log.warning("ONNX Runtime found no usable GPU; its plain CPU package would be faster")

@@ -2,6 +2,7 @@
 
 import io
 import json
+import logging
 import math
 import os
 import threading
@@ -30,6 +31,8 @@ CONFIG, THRESHOLDS, EXPORTED = "config.json", "thresholds.json", "network.onnx"
 
 _BORDER = 2
 """Grid points at the edge of a picture, where the package takes no candidate."""
+
+_log = logging.getLogger(__name__)
 
 
 @contextmanager
@@ -67,6 +70,16 @@ def percentiles_for(channels: int, settings: Settings) -> Percentiles:
     if channels not in (1, 3):
         raise ValueError(f"it takes {channels} channels, and a slide is RGB")
     return Percentiles(1, 99.8, channels, bool(settings.get("invert")))
+
+
+def _check_thresholds(folder: Path) -> None:
+    """The package puts its defaults in the place of missing or impossible ones, and only prints that."""
+    if not (folder / THRESHOLDS).exists():
+        _log.warning("%s has no %s, so StarDist's default thresholds are used", folder, THRESHOLDS)
+        return
+    thresholds = json.loads((folder / THRESHOLDS).read_bytes())
+    if not all(0 < thresholds[name] < 1 for name in ("prob", "nms")):
+        raise ValueError(f"prob and nms in {THRESHOLDS} must be between 0 and 1")
 
 
 def _polygons(points: Array, rays: Array) -> Array:
@@ -123,6 +136,7 @@ class StarDistEngine(_StarDist):
         # The package would go on with random weights.
         if not (weights := sorted([*folder.glob("*.h5"), *folder.glob("*.hdf5")])):
             raise ValueError("it has no .h5 file of weights")
+        _check_thresholds(folder)
         with stardist_package():
             import tensorflow
             from stardist.models import StarDist2D
