@@ -95,6 +95,37 @@ def test_the_command_writes_tables_overlays_and_a_report(tmp_path, command):
     assert "no split 'test'" in command("evaluate", dataset, "-o", tmp_path / "out", "--split", "test", status=2).err
 
 
+def test_slivers_of_a_pull_are_left_out_and_dark_fields_are_judged(tmp_path):
+    drawn = tissue(np.ones((160, 160), bool))
+    dataset = save_dataset(tmp_path / "data", [(drawn, None)] * 3)
+    x = int(drawn.centres[0, 0])
+    for name, pixels, labels in (
+        ("field1", drawn.pixels()[:, x : x + 3], drawn.labels[:, x : x + 3]),
+        ("field2", drawn.pixels() * 0, drawn.labels * 0),
+    ):
+        Image.fromarray(pixels).save(dataset / "images" / f"{name}.png")
+        Image.fromarray(labels.astype(np.uint16)).save(dataset / "labels" / f"{name}.png")
+    rows = [f"field{number},a,0.5,a.svs,{160 * number},0,true" for number in range(3)]
+    (dataset / "manifest.csv").write_text("\n".join(["name,group,mpp,slide,x,y,reviewed", *rows]))
+    result = histolink.evaluate(dataset, tmp_path / "out")
+    assert "too narrow: field1" in result.notes[0]
+    assert (result.rows[0]["images"], result.rows[0]["instance_recall"] > 0.9) == (2, True)
+
+
+def test_points_give_no_figures_of_outlines(tmp_path, command):
+    drawn = tissue(np.ones((160, 160), bool))
+    dataset = save_dataset(tmp_path / "data", [(drawn, ["negative"] * len(drawn.centres))], points=True)
+    shown = command("evaluate", dataset, "-o", tmp_path / "out").out
+    assert ("nucleus F1" in shown, "PQ" in shown, "pixel F1" in shown) == (True, False, False)
+
+
+def test_manifests_that_would_mislead_are_refused(tmp_path, command):
+    dataset = save_dataset(tmp_path / "data", [(tissue(np.ones((160, 160), bool)), None)])
+    for row, message in (("none,a,500", "not a believable pixel size"), ("holdout,a,0.5", "'holdout' is unknown")):
+        (dataset / "manifest.csv").write_text(f"name,split,group,mpp\nfield0,{row}")
+        assert message in command("train", dataset, "-o", tmp_path / "model", status=2).err
+
+
 def test_it_takes_the_test_split_of_a_public_set(data, tmp_path):
     [row] = histolink.evaluate(data / "deepliif_ki67", tmp_path / "out").rows
     assert row["images"] == 4

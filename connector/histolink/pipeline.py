@@ -139,6 +139,7 @@ class Analysis:
         workers: int,
         stains: Stains | None = None,
         detector: Detector | None = None,
+        may_be_dark: bool = False,
     ) -> None:
         """`stains` are those that an earlier survey found with these settings, which spares running the model.
 
@@ -149,7 +150,7 @@ class Analysis:
         self.mpp = pixel_size(slide.mpp, settings.mpp)
         self.view = View(slide, self.mpp, engine.mpp or min(self.mpp))
         self._side = (settings.tile or engine.tiling.side) // ALIGNMENT * ALIGNMENT
-        self.overview = read_overview(slide, self.mpp, workers)
+        self.overview = read_overview(slide, self.mpp, workers, may_be_dark=may_be_dark)
         self._white = np.array(settings.profile.white or self.overview.white)
         self._tissue = Tissue(self.overview, self._white)
         area_mm2 = slide.bounds.width * slide.bounds.height * math.prod(self.mpp) / 1e6

@@ -104,11 +104,16 @@ def _instance_f1(own: Counts) -> Array:
     return np.asarray(2 * own.hits / (own.found + own.labelled))
 
 
+def _pq(own: Counts) -> Array:
+    """Undefined where only points were matched, since they have no IoU."""
+    return np.asarray(_instance_f1(own) * own.iou_sum / np.where(own.hits > 0, own.outline_hits, 1))
+
+
 FIGURES: dict[str, _Figure] = {
     "instance_f1": _instance_f1,
     "instance_precision": lambda own: own.hits / own.found,
     "instance_recall": lambda own: own.hits / own.labelled,
-    "pq": lambda own: _instance_f1(own) * own.iou_sum / np.maximum(own.outline_hits, 1),
+    "pq": _pq,
     "aji": lambda own: own.aji_shared / own.aji_union,
     **{f"pixel_{name}": figure for name, figure in _FOREGROUND.items()},
     "pixel_accuracy": lambda own: (own.true_nucleus + own.true_background) / np.sum(own[-4:], axis=0),

@@ -67,7 +67,8 @@ def _outcome(engine: Engine, truth: Truth, detector: Detector | None) -> Outcome
     try:
         with open_slide(field.image_path) as slide:
             settings = Settings(mpp=(field.mpp, field.mpp))
-            analysis = Analysis(slide, None, engine, settings, default_workers(), detector=detector)
+            # A field of a brightfield slide can lie wholly in ink or dense stain.
+            analysis = Analysis(slide, None, engine, settings, default_workers(), detector=detector, may_be_dark=True)
             started = time.perf_counter()
             tiles = list(analysis.tiles(None))
             seconds = time.perf_counter() - started

@@ -9,6 +9,8 @@ import numpy as np
 from histolink.agreement.cells import Notes
 from histolink.arrays import Array
 from histolink.dataset import Field
+from histolink.errors import InputError
+from histolink.slides.pixel_size import is_believable
 
 _RIM_UM = 1.0
 """Around a drawn outline, the background is known."""
@@ -89,10 +91,20 @@ class Labelled(NamedTuple):
 def labelled_fields(fields: Sequence[Field], notes: Notes) -> list[Labelled]:
     usable = []
     for field in fields:
+        if not is_believable([field.mpp]):
+            raise InputError(
+                f"{field.folder / 'manifest.csv'}: the mpp of {field.name}, {field.mpp:g}, is not a believable pixel "
+                "size in µm (about 0.25 at 40x, 0.5 at 20x)"
+            )
         if (truth := truth_of(field)) is None:
             notes.field(field, "left out because they have no file in labels/")
+        elif truth.is_complete and field.corner and not _whole_area(field).any():
+            # Slices of nuclei that nothing could find would count as much as a whole image in a mean.
+            notes.field(field, "left out because they are too narrow")
         elif not (truth.known.any() or len(truth.points)):
-            reason = "they are too narrow" if truth.is_complete else "they are not reviewed and hold no correction"
+            reason = (
+                "their labelled area is empty" if truth.is_complete else "they are not reviewed and hold no correction"
+            )
             notes.field(field, f"left out because {reason}")
         else:
             nuclei = int(np.count_nonzero(np.bincount(truth.instances.ravel())[1:])) + len(truth.points)

@@ -30,6 +30,8 @@ from histolink.segment.loading import Model, engine_for, engine_name, find_model
 
 COLUMNS = (*FIGURES, "pixel_auc", "seconds_per_mm2")
 
+_SHOWN = {"instance_f1": "nucleus F1", "pq": "PQ", "aji": "AJI", "pixel_f1": "pixel F1"}
+
 _log = logging.getLogger(__name__)
 
 
@@ -154,8 +156,10 @@ def evaluate(
             rows.append(about | {"mpp": engines[label].mpp, "device": engines[label].device} | summary)
             images += [about | image for image in own]
             curves.append(curve)
-            shown = (summary[key] or 0 for key in ("instance_f1", "pq", "aji", "pixel_f1", "seconds_per_mm2_pooled"))
-            _log.info("%s, %s: nucleus F1 %.3f, PQ %.3f, AJI %.3f, pixel F1 %.3f, %.2f s per mm²", name, label, *shown)
+            shown = ", ".join(
+                f"{title} {summary[key]:.3f}" for key, title in _SHOWN.items() if summary[key] is not None
+            )
+            _log.info("%s, %s: %s, %.2f s per mm²", name, label, shown, summary["seconds_per_mm2_pooled"])
         for table, own in (("summary", rows), ("images", images)):
             (folder / f"{table}.csv").write_bytes(csv_bytes(list(own[0]), own))
         digests = {label: own.digest for label, own in engines.items()}

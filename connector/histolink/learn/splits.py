@@ -10,6 +10,7 @@ from histolink.learn.record import group_digest
 
 TEST = ("test", "testing")
 _VALIDATION = ("val", "valid", "validation")
+_TRAINING = ("train", "training", "none")
 _VALIDATION_SHARE = 0.15
 _FEWEST_FOR_VALIDATION = 3
 
@@ -44,6 +45,9 @@ def _set_aside(fields: list[Labelled], share: float, seen: Collection[str]) -> t
 
 def split_fields(fields: Sequence[Labelled], hold_out: float, seen: Collection[str], *, validates: bool) -> Split:
     """The manifest's splits stand. `seen` has the digests of the groups that the starting model learned from."""
+    # One that is meant to be held out under another name must not teach unnoticed.
+    if unknown := {own.field.split for own in fields} - {*TEST, *_VALIDATION, *_TRAINING}:
+        raise InputError(f"the split {min(unknown)!r} is unknown: use train, validation, test or none in manifest.csv")
     parts: tuple[list[Labelled], ...] = ([], [], [])
     places = defaultdict(set)
     for own in fields:

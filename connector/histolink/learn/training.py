@@ -91,7 +91,8 @@ def _usable_fields(datasets: Sequence[Path]) -> list[Labelled]:
         _log.warning("%s", sentence)
     if not any(own.nuclei for own in fields):
         raise InputError(
-            "no field has a nucleus that a person drew, corrected or reviewed, so there is nothing to learn"
+            "no field has a nucleus that a person drew, changed or reviewed, so there is nothing to learn; "
+            "deletions teach only beside some of those"
         )
     return fields
 

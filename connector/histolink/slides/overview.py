@@ -89,7 +89,7 @@ def _glass_colour(pixels: Pixels, darkest: Array, scanned: Array, side: int) -> 
     return estimate_white(colours) if len(colours) else np.full(3, float(BALANCED_WHITE))
 
 
-def read_overview(slide: Slide, slide_mpp: tuple[float, float], workers: int) -> Overview:
+def read_overview(slide: Slide, slide_mpp: tuple[float, float], workers: int, *, may_be_dark: bool = False) -> Overview:
     area = slide.bounds.width * slide.bounds.height * math.prod(slide_mpp)
     mpp = max(min(math.sqrt(area / _FEWEST_PIXELS), _USUAL_MPP), math.sqrt(area / _MOST_PIXELS), _FINEST_MPP)
     view = View(slide, slide_mpp, mpp, tolerance=0.25)
@@ -111,6 +111,7 @@ def read_overview(slide: Slide, slide_mpp: tuple[float, float], workers: int) ->
     # Black fill, and the frame around a camera's field of view, are not part of the slide.
     black = _broad((brightest <= 25) & (roughness(brightest) <= 3), side // 2)
     is_fill = cv2.dilate(black.view(np.uint8), np.ones((5, 5), np.uint8)) > 0
-    _check_brightfield(darkest, brightest, scanned, is_fill, side)
+    if not may_be_dark:
+        _check_brightfield(darkest, brightest, scanned, is_fill, side)
     scanned &= ~is_fill
     return Overview(view, pixels, scanned, _glass_colour(pixels, darkest, scanned, side))
