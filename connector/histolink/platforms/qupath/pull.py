@@ -72,7 +72,7 @@ def _pull_image(
         )
         fields = 0
         plan = image.plan(classes, reviewed=image.reviewed(entry))
-        for zone, labels in _zones(image, plan):
+        for zone, labels, parts in by_review(plan, entry.name, _zones(image, plan)):
             annotation = image.annotations[image.rows[zone.region.id]]
             metadata = image.metadata_of(zone.region.id, entry)
             _add_readings(dataset, entry, zone.region.name, metadata.get("reader"), annotation.metadata)
@@ -85,7 +85,7 @@ def _pull_image(
                 else marker or entry.metadata.get("marker") or image.marker,
                 "reader": metadata.get("reader"),
             }
-            for part, is_reviewed in by_review(plan, zone):
+            for part, is_reviewed in parts:
                 fields += dataset.add_region(str(entry.id), slide, mpp, part, labels, about | {"reviewed": is_reviewed})
     return f"{objects}, {fields} fields"
 
