@@ -9,6 +9,7 @@ if TYPE_CHECKING:
     from histolink.agreement.study import Agreement, agree
     from histolink.batch import prelabel
     from histolink.demonstration import demo
+    from histolink.learn.audit.revalidation import Revalidation, revalidate
     from histolink.learn.calibration import calibrate
     from histolink.learn.evaluation import Evaluation, evaluate
     from histolink.learn.stardist_export import export
@@ -21,6 +22,7 @@ if TYPE_CHECKING:
     from histolink.platforms.qupath.sync import qupath_sync
     from histolink.profile import Profile
     from histolink.rescoring import rescore
+    from histolink.reviewing.commands import cytomine_push, qupath_push, review, review_apply, review_export
     from histolink.runs import Run
     from histolink.score import Score, score_counts
 
@@ -31,6 +33,7 @@ __all__ = [
     "HistolinkError",
     "InputError",
     "Profile",
+    "Revalidation",
     "Run",
     "Score",
     "SlideError",
@@ -39,6 +42,7 @@ __all__ = [
     "calibrate",
     "cytomine_check",
     "cytomine_pull",
+    "cytomine_push",
     "cytomine_sync",
     "demo",
     "evaluate",
@@ -46,8 +50,13 @@ __all__ = [
     "prelabel",
     "qupath_create",
     "qupath_pull",
+    "qupath_push",
     "qupath_sync",
     "rescore",
+    "revalidate",
+    "review",
+    "review_apply",
+    "review_export",
     "score_counts",
     "train",
 ]
@@ -61,6 +70,13 @@ _HOMES = {
     "export": "learn.stardist_export",
     "Evaluation": "learn.evaluation",
     "evaluate": "learn.evaluation",
+    "Revalidation": "learn.audit.revalidation",
+    "revalidate": "learn.audit.revalidation",
+    "review": "reviewing.commands",
+    "review_apply": "reviewing.commands",
+    "review_export": "reviewing.commands",
+    "qupath_push": "reviewing.commands",
+    "cytomine_push": "reviewing.commands",
     "calibrate": "learn.calibration",
     "Profile": "profile",
     "Run": "runs",

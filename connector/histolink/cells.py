@@ -21,7 +21,9 @@ ORIGINS = ("machine", "reader")
 DOT_UM = 3.0
 """The radius given to a nucleus that someone marked with a point."""
 
-READINGS = (*SIZES, *NUCLEAR.readings[1:], *MEMBRANE.readings, *LYMPHOCYTE.readings)
+PREDICTIONS = ("predicted_id", "probability")
+"""Only with a classifier: the number of its likeliest class, and how likely. NaN where it was not asked."""
+READINGS = (*SIZES, *NUCLEAR.readings[1:], *MEMBRANE.readings, *LYMPHOCYTE.readings, *PREDICTIONS)
 """The measurements that a platform keeps for us. Stored records depend on their order."""
 VERTICES = 32
 
@@ -67,10 +69,13 @@ class Cells:
     measurements: dict[str, Array] = field(default_factory=dict)
 
     @classmethod
-    def unmeasured(cls, outlines: Array, centres: Array, classes: Array, kind: Kind) -> "Cells":
+    def unmeasured(
+        cls, outlines: Array, centres: Array, classes: Array, kind: Kind, *, is_predicted: bool = False
+    ) -> "Cells":
         """With every column that the pipeline gives, holding NaN, or 0 where it is an index."""
         measurements: dict[str, Array] = {
-            name: np.full(len(classes), np.nan, np.float32) for name in SIZES + kind.readings
+            name: np.full(len(classes), np.nan, np.float32)
+            for name in SIZES + kind.readings + PREDICTIONS * is_predicted
         }
         indices = ("colour",) * (kind is not OUTLINES) + ("origin",)
         return cls(
@@ -78,8 +83,14 @@ class Cells:
         )
 
     @classmethod
-    def none(cls, kind: Kind) -> "Cells":
-        return cls.unmeasured(np.empty((0, VERTICES, 2)), np.empty((0, 2)), np.empty(0, np.uint8), kind)
+    def none(cls, kind: Kind, *, is_predicted: bool = False) -> "Cells":
+        return cls.unmeasured(
+            np.empty((0, VERTICES, 2)), np.empty((0, 2)), np.empty(0, np.uint8), kind, is_predicted=is_predicted
+        )
+
+    @property
+    def is_predicted(self) -> bool:
+        return PREDICTIONS[0] in self.measurements
 
     @property
     def kind(self) -> Kind:

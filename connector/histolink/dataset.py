@@ -14,7 +14,7 @@ from histolink.arrays import Array, Pixels
 from histolink.errors import InputError
 from histolink.tables import read_table
 
-_MANIFEST = ("name", "split", "group", "mpp", "slide", "entry", "x", "y", "marker", "reviewed")
+_MANIFEST = ("name", "split", "group", "mpp", "slide", "entry", "x", "y", "marker", "reviewed", "region", "tumour")
 _MACHINE_MADE = ("machine", "other tool")
 _ORIGINS = (*_MACHINE_MADE, "reader", "reader point")
 _YES, _NO = ("true", "yes", "1"), ("false", "no", "0", "")
@@ -33,6 +33,9 @@ class Reference(NamedTuple):
     is_point: Array
     instances: Array | None
     """The row, from 1, of the outline that holds each pixel."""
+    ids: Array
+    """Its number in the map of labels, or for a point its place in the table, from 1."""
+    origins: list[str]
 
 
 @contextmanager
@@ -96,6 +99,8 @@ class Field:
     slide: str = ""
     entry: str = ""
     """The slide's number on the platform that it was pulled from."""
+    region: str = ""
+    is_tumour: bool = True
     corner: tuple[float, float] | None = None
     """Where it lies on the slide, in level-0 pixels."""
 
@@ -146,7 +151,15 @@ class Field:
             classes.append(row.get("class", ""))
         # A point names a pixel, and stands for its middle.
         centres = np.minimum(np.array(places).reshape(-1, 2) + 0.5, (width - 0.5, height - 0.5))
-        return Reference(centres, np.array(classes, object), self._is_truth(origins), np.ones(len(places), bool), None)
+        return Reference(
+            centres,
+            np.array(classes, object),
+            self._is_truth(origins),
+            np.ones(len(places), bool),
+            None,
+            np.arange(len(places)) + 1,
+            origins,
+        )
 
     def _outlines(self) -> Reference:
         instances, path = self.instances(), self.folder / "classes" / f"{self.name}.csv"
@@ -164,7 +177,7 @@ class Field:
         centres = np.column_stack([np.bincount(rows, along) / areas for along in (xs, ys)]) + 0.5
         instances[ys, xs] = np.where(is_point[rows], 0, rows + 1)
         classes = np.array([name for name, _ in labels], object)
-        return Reference(centres, classes, self._is_truth(origins), is_point, instances)
+        return Reference(centres, classes, self._is_truth(origins), is_point, instances, ids.astype(int), origins)
 
     def reference(self) -> Reference | None:
         """Its outlines, else its points; None if it has no file of labels."""
@@ -195,6 +208,8 @@ def _field(folder: Path, row: _Row, images: dict[str, list[Path]]) -> Field:
         # `pull` puts an apostrophe before a name that a spreadsheet would run as a formula.
         slide=row.get("slide", "").removeprefix("'"),
         entry=row.get("entry", ""),
+        region=row.get("region", "").removeprefix("'"),
+        is_tumour=row.get("tumour", "yes").lower() in _YES,
         corner=(_number(row, "x"), _number(row, "y")) if "slide" in row and row.keys() & {"x", "y"} else None,
     )
 

@@ -11,8 +11,10 @@ import onnxruntime
 import openslide
 
 from histolink import __version__
+from histolink.classifier.saved import Classifier
 from histolink.errors import InputError
 from histolink.markers.names import parse_marker
+from histolink.meanings import AS_FOUND, NOT_COUNTED, meaning_of
 from histolink.parallel import default_workers
 from histolink.pipeline import Settings
 from histolink.platforms.slides_table import Entry, read_slides_table
@@ -35,6 +37,8 @@ class AnalysisOptions(TypedDict, total=False):
     engine: str | None
     model: AnyPath | None
     model_mpp: str | float | None
+    classifier: AnyPath | None
+    borderline_only: bool
     tile_size: int
     workers: int | None
     progress: bool
@@ -59,7 +63,16 @@ class Options:
         self.workers = default_workers() if (workers := given.get("workers")) is None else workers
         if self.workers < 1:
             raise InputError(f"--workers must be 1 or more, not {workers}")
+        folder, borderline_only = given.get("classifier"), given.get("borderline_only", False)
+        classifier = None if folder is None else Classifier(Path(folder))
+        if borderline_only and not (
+            classifier and all(meaning_of(name) not in (NOT_COUNTED, AS_FOUND) for name in classifier.classes)
+        ):
+            raise InputError("--borderline-only needs a --classifier whose classes are all grades")
         self.settings = Settings(
+            classifier=classifier and (str(folder), classifier.digest),
+            classes=classifier.classes if classifier else (),
+            borderline_only=borderline_only,
             mpp=None if (mpp := given.get("mpp")) is None else parse_mpp(mpp),
             tile=given.get("tile_size"),
             roi_classes=as_classes(given.get("roi_classes", ())),

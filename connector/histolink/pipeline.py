@@ -13,14 +13,26 @@ import shapely
 
 from histolink import __version__
 from histolink.arrays import Array, Pixels
-from histolink.cells import MACHINE, Cells, areas_and_centres
+from histolink.cells import MACHINE, PREDICTIONS, Cells, areas_and_centres
+from histolink.classifier.calls import effects
+from histolink.classifier.inputs import inputs_of
+from histolink.classifier.saved import loaded
 from histolink.errors import UnsuitableSlideError
 from histolink.kinds import KINDS, LYMPHOCYTE, Kind
 from histolink.markers import published_her2
-from histolink.markers.dispatch import classify, finds_its_own_nuclei, grading, measuring, read
+from histolink.markers.dispatch import (
+    BORDERLINE,
+    classify,
+    distance_from_cut,
+    finds_its_own_nuclei,
+    grading,
+    measuring,
+    read,
+)
 from histolink.markers.membranes import unmixed
 from histolink.markers.names import OUTLINES_ONLY
 from histolink.markers.reading import Patch
+from histolink.meanings import NOT_COUNTED, names_tumour
 from histolink.parallel import ordered_map
 from histolink.profile import Profile
 from histolink.progress import area_bar
@@ -59,10 +71,24 @@ class Settings:
     roi_classes: tuple[str, ...] = ()
     all_tumour: bool = False
     field_is_tumour: bool = True
+    classifier: tuple[str, str] | None = None
+    """Its folder and digest."""
+    classes: tuple[str, ...] = ()
+    """The classifier's."""
+    borderline_only: bool = False
 
     @property
     def kind(self) -> Kind:
         return KINDS[self.marker]
+
+    @property
+    def keeps_only_tumour(self) -> bool:
+        if not any(map(names_tumour, self.classes)):
+            return False
+        return bool((effects(self.classes, self.kind) == NOT_COUNTED).any()) and not self.borderline_only
+
+    def no_cells(self) -> Cells:
+        return Cells.none(self.kind, is_predicted=self.classifier is not None)
 
     def nuclei_fingerprint(self, content_mark: str, slide: Slide, engine: Engine) -> str:
         """Equal wherever the same nuclei and classes would be found, on any machine. Scoring rules do not count."""
@@ -75,6 +101,9 @@ class Settings:
             engine.digest,
             self.kind.name,
             [getattr(self.profile, name) for name in measuring(self.kind)],
+            *([self.classifier[1]] if self.classifier else []),
+            # Which nuclei are borderline, and so shown to the classifier, depends on the thresholds.
+            *grading(self.kind, self.profile) * self.borderline_only,
         )
         return graded_by(hashlib.sha256(ascii(inputs).encode()).hexdigest(), self.kind, self.profile)
 
@@ -176,7 +205,12 @@ class Analysis:
             self.zones_without_regions() if regions is None else DrawnRegions(regions, chosen, self._tissue.area_mm2)
         )
         self._tally = Tally(
-            self.zoning.zones, self.zoning.pooled, self.settings.marker, self.settings.profile, self.mpp
+            self.zoning.zones,
+            self.zoning.pooled,
+            self.settings.marker,
+            self.settings.profile,
+            self.mpp,
+            self.settings.classes,
         )
 
     def read(self, box: Box) -> Pixels:
@@ -187,7 +221,12 @@ class Analysis:
         red, green, blue = self._white.round(1).tolist()
         white = (red, green, blue)
         if self.settings.marker == OUTLINES_ONLY:
-            return Stains(white)
+            # A classifier is shown the stains as it was in training.
+            return (
+                Stains(white, estimate_haematoxylin(self._patches, white))
+                if self.settings.classifier
+                else Stains(white)
+            )
         patches = self._cellular_patches()
         stains = Stains(white, profile.haematoxylin or estimate_haematoxylin(patches, white), profile.dab or DAB)
         if profile.check_stain and (reason := wrong_stain(patches, stains)):
@@ -228,11 +267,10 @@ class Analysis:
 
     def zones_without_regions(self) -> Zoning:
         settings, whole = self.settings, self.slide.bounds.polygon
+        is_tumour = settings.all_tumour or settings.keeps_only_tumour
         if self._is_field:
-            return WholeField(
-                whole, self._tissue.area_mm2(whole), is_tumour=settings.field_is_tumour or settings.all_tumour
-            )
-        return TissuePieces(self._tissue, is_tumour=settings.all_tumour)
+            return WholeField(whole, self._tissue.area_mm2(whole), is_tumour=settings.field_is_tumour or is_tumour)
+        return TissuePieces(self._tissue, is_tumour=is_tumour)
 
     def _find(self, pixels: Pixels) -> Detections:
         # Other networks may never have seen an empty picture, and then imagine things in one.
@@ -242,6 +280,19 @@ class Analysis:
         if found.lymphocyte_scores is not None and self.settings.kind is not LYMPHOCYTE:
             raise UnsuitableSlideError("the model detects stained lymphocytes, and so needs --marker til")
         return found
+
+    def _predictions(self, patch: Patch, outlines: Array, rows: Array, measured: dict[str, Array]) -> dict[str, Array]:
+        """`measured` is of those rows of the outlines."""
+        settings = self.settings
+        assert settings.classifier is not None
+        is_asked = (distance_from_cut(measured, settings.profile) <= BORDERLINE) | (not settings.borderline_only)
+        inputs = inputs_of(patch.pixels, outlines, patch.stains, patch.mpp, rows[is_asked])
+        shares, columns = (
+            loaded(*settings.classifier).probabilities(inputs),
+            np.full((2, len(rows)), np.nan, np.float32),
+        )
+        columns[:, is_asked] = shares.argmax(axis=1), shares.max(axis=1)
+        return dict(zip(PREDICTIONS, columns, strict=True))
 
     def _analyse_tile(self, core: Box) -> Tile:
         view, settings = self.view, self.settings
@@ -264,7 +315,9 @@ class Analysis:
             name: values if values.dtype == np.uint8 else values.astype(np.float32)
             for name, values in measurements.items()
         }
-        cells = Cells(outlines, centres, classify(measurements, settings.profile), measurements)
+        if settings.classifier:
+            measurements |= self._predictions(patch, found.outlines, np.flatnonzero(owned), measurements)
+        cells = Cells(outlines, centres, classify(measurements, settings.profile, settings.classes), measurements)
         return Tile(core, cells if self._is_field else cells[self._tissue.piece_at(centres) > 0], box, found.logits)
 
     def tiles(self, wanted: shapely.Geometry | None, progress: str | None = None) -> Generator[Tile, None, None]:

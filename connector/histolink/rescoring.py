@@ -2,6 +2,7 @@
 
 import json
 import time
+from collections.abc import Callable
 from contextlib import ExitStack, closing
 from dataclasses import asdict, replace
 from functools import partial
@@ -10,10 +11,10 @@ from pathlib import Path
 import numpy as np
 import shapely
 
-from histolink.cells import EXCLUDED
+from histolink.cells import EXCLUDED, Cells
 from histolink.errors import InputError
 from histolink.kinds import KINDS
-from histolink.markers.dispatch import measuring, regraded
+from histolink.markers.dispatch import grading, measuring, regraded
 from histolink.markers.names import OUTLINES_ONLY
 from histolink.options import AnyPath
 from histolink.parallel import in_background
@@ -42,6 +43,12 @@ def _applied(profile: Profile, record: Record) -> Profile:
     fixed = measuring(KINDS[record["settings"]["marker"]])
     refused = [name for name in fixed if getattr(profile, name) not in (getattr(used, name), getattr(given, name))]
     refused += ["check_stain"] * (profile.check_stain and not record["stains_checked"])
+    if record["settings"]["borderline_only"] and grading(KINDS[record["settings"]["marker"]], profile) != grading(
+        KINDS[record["settings"]["marker"]], used
+    ):
+        raise InputError(
+            f"{record['key']} had only its borderline nuclei classified: analyse it again with this profile"
+        )
     if refused:
         earlier = "; ".join(f"{name} = {json.dumps(getattr(used, name))}" for name in refused)
         raise InputError(
@@ -67,12 +74,15 @@ def _zones(record: Record) -> tuple[list[Zone], Zone]:
     return zones, Zone(Region(POOLED, shapely.Polygon()), record["pooled_is_tumour"], pooled["area_mm2"])
 
 
-def _rewrite(record: Record, profile: Profile, old: Path, new: Path, *, geojson: bool) -> tuple[list[Row], Record]:
+def _rewrite(
+    record: Record, change: Callable[[Cells], Cells], old: Path, new: Path, *, geojson: bool
+) -> tuple[list[Row], Record]:
     """Write the cell files, and return the scores and the figures."""
-    zones, pooled = _zones(record)
+    (zones, pooled), profile = _zones(record), stored_profile(record["settings"]["profile"])
     drawn = ShapedZones(zones, pooled) if record["regions_are_drawn"] else None
     marker, backdrop = record["settings"]["marker"], json.loads((old / FIGURES).read_bytes())["backdrop"]
-    tally = Tally(zones, pooled, marker, profile, record["mpp"])
+    tally = Tally(zones, pooled, marker, profile, record["mpp"], record["settings"]["classes"])
+    tally.is_reviewed = record.get("reviewed", False)
     painter = Painter(Canvas(**backdrop["canvas"]), marker, profile)
     excluded = old / "excluded.parquet" if "excluded.parquet" in record["files"] else None
     with ExitStack() as stack:
@@ -80,7 +90,7 @@ def _rewrite(record: Record, profile: Profile, old: Path, new: Path, *, geojson:
         features = stack.enter_context(closing(CellFeatures(new / "cells.geojson", Box(**record["bounds"])[:2])))
         write = stack.enter_context(in_background())
         for table in stack.enter_context(closing(read_stream(old / "cells.parquet", excluded))):
-            cells = regraded(as_cells(table if geojson else table.drop_columns("geometry")), profile)
+            cells = change(as_cells(table if geojson else table.drop_columns("geometry")))
             counted = cells.classes != EXCLUDED
             write(partial(tables.add, with_grades(table, cells), counted))
             if geojson:
@@ -98,27 +108,15 @@ def _rewrite(record: Record, profile: Profile, old: Path, new: Path, *, geojson:
         return checked_rows(tally, profile), painter.render(backdrop, [zone.region.shape for zone in zones])
 
 
-def _rescore_slide(results: ResultFolder, key: str, profiles: dict[str, Profile], *, geojson: bool) -> Record:
-    started = time.perf_counter()
-    record = results.current(key)
-    if record is None:
-        raise InputError(f"the files in {results.path / key} are missing or changed: prelabel or sync it again")
-    settings = record["settings"]
-    if settings["marker"] == OUTLINES_ONLY:
-        return record | {"outcome": "nothing to rescore"}
-    given = profiles[settings["marker"]]
-    profile = _applied(given, record)
-    if profile == stored_profile(settings["profile"]) and not (geojson and _NO_GEOJSON in record["notes"]):
-        return record | {"outcome": "unchanged"}
+def rewrite_slide(
+    results: ResultFolder, record: Record, change: Callable[[Cells], Cells], *, geojson: bool = False
+) -> Record:
+    """Put a slide's cells through `change`, and score them by the profile in its record."""
+    started, key = time.perf_counter(), record["key"]
     geojson = geojson or count_rows(results.path / key / "cells.parquet") <= GEOJSON_UP_TO
     with results.drafting() as folder:
-        rows, figures = _rewrite(record, profile, results.path / key, folder, geojson=geojson)
-        changes = {
-            "settings": settings | {"profile": asdict(profile)},
-            "given_profile": asdict(given),
-            "rescored": True,
-            # It matches no prelabel's and no sync's, so neither takes this result for its own finished work.
-            "fingerprint": fingerprint("rescored", record["fingerprint"], profile),
+        rows, figures = _rewrite(record, change, results.path / key, folder, geojson=geojson)
+        record = record | {
             "notes": [note for note in record["notes"] if note != _NO_GEOJSON] + [_NO_GEOJSON] * (not geojson),
             "rows": [
                 row | {"patient": old["patient"], "flags": row["flags"] + old["flags"][counted:], "slide": key}
@@ -126,11 +124,50 @@ def _rescore_slide(results: ResultFolder, key: str, profiles: dict[str, Profile]
             ],
             "counted_flags": [len(row["flags"]) for row in rows],
         }
-        if "nuclei_fingerprint" in record:
-            changes["nuclei_fingerprint"] = graded_by(record["nuclei_fingerprint"], KINDS[settings["marker"]], profile)
-        record |= changes
         commit_slide(results, folder, record, figures, started)
-    return record | {"outcome": "rescored"}
+    return record
+
+
+def rewrite_results(
+    folder: ResultFolder, work: Callable[[ResultFolder, Record], Record], settings: Record, *, progress: bool
+) -> Run:
+    """Do `work` on each slide's record, and summarise the folder anew. `settings` are those that it changes."""
+    last = folder.last_run()
+    if not (last["finished"] or "rescore" in last):
+        raise InputError(f"the last run into {folder.path} has not finished: let it finish, or run it again")
+
+    def on_whole_files(_: Source, key: str, locked: ResultFolder) -> Record:
+        if (record := locked.current(key)) is None:
+            raise InputError(f"the files in {locked.path / key} are missing or changed: prelabel or sync it again")
+        return work(locked, record)
+
+    # What the last analysis left undone is no more done for being rewritten.
+    earlier = last.get("rescore") or {name: last[name] for name in ("stale", "failures")}
+    description = {name: last[name] for name in ("model", "versions")}
+    description |= {"settings": last["settings"] | settings, "rescore": earlier}
+    sources = [Source(key, record["source"], record["content_mark"]) for key, record in folder.records().items()]
+    return run_slides(folder.path, sources, on_whole_files, description, progress=progress, earlier=earlier)
+
+
+def _rescore_slide(results: ResultFolder, record: Record, profiles: dict[str, Profile], *, geojson: bool) -> Record:
+    settings = record["settings"]
+    if settings["marker"] == OUTLINES_ONLY:
+        return record | {"outcome": "nothing to rescore"}
+    given = profiles[settings["marker"]]
+    profile = _applied(given, record)
+    if profile == stored_profile(settings["profile"]) and not (geojson and _NO_GEOJSON in record["notes"]):
+        return record | {"outcome": "unchanged"}
+    changes = {
+        "settings": settings | {"profile": asdict(profile)},
+        "given_profile": asdict(given),
+        "rescored": True,
+        # It matches no prelabel's and no sync's, so neither takes this result for its own finished work.
+        "fingerprint": fingerprint("rescored", record["fingerprint"], profile),
+    }
+    if "nuclei_fingerprint" in record:
+        changes["nuclei_fingerprint"] = graded_by(record["nuclei_fingerprint"], KINDS[settings["marker"]], profile)
+    regrade = partial(regraded, profile=profile, predictable=settings["classes"])
+    return rewrite_slide(results, record | changes, regrade, geojson=geojson) | {"outcome": "rescored"}
 
 
 def rescore(results: AnyPath, profile: AnyPath, *, geojson: bool = False, progress: bool = False) -> Run:
@@ -140,31 +177,14 @@ def rescore(results: AnyPath, profile: AnyPath, *, geojson: bool = False, progre
     is written. A slide that cannot be rescored is listed in `Run.failures`, and the others go on.
     """
     profiles, folder = load_profiles(profile), ResultFolder(Path(results))
-    last, records = folder.last_run(), folder.records()
-    if not (last and records):
+    if not (folder.last_run() and folder.records()):
         raise InputError(f"{results} holds no results: give the -o folder of histolink prelabel, or a sync's folder")
-    if not (last["finished"] or "rescore" in last):
-        raise InputError(f"the last run into {results} has not finished: let it finish, or run it again")
-    scored = [
-        record for record in records.values() if record["finished"] and record["settings"]["marker"] != OUTLINES_ONLY
-    ]
+    scored = [record for record in folder.finished_records().values() if record["settings"]["marker"] != OUTLINES_ONLY]
     if not scored:
         raise InputError(f"no slide in {results} has a marker's measurements: prelabel or sync with --marker")
     for record in scored:
         if "counted_flags" not in record:
             raise InputError(f"{record['key']} is from an earlier histolink, which stored too little: analyse it again")
         _applied(profiles[record["settings"]["marker"]], record)
-    # What the last analysis left undone is no more done for being rescored.
-    earlier = last.get("rescore") or {name: last[name] for name in ("stale", "failures")}
-    description = {name: last[name] for name in ("model", "versions")} | {
-        "settings": last["settings"] | {"profile": str(profile)},
-        "rescore": earlier,
-    }
-    return run_slides(
-        folder.path,
-        [Source(key, record["source"], record["content_mark"]) for key, record in records.items()],
-        lambda _, key, locked: _rescore_slide(locked, key, profiles, geojson=geojson),
-        description,
-        progress=progress,
-        earlier=earlier,
-    )
+    work = partial(_rescore_slide, profiles=profiles, geojson=geojson)
+    return rewrite_results(folder, work, {"profile": str(profile)}, progress=progress)

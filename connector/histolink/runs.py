@@ -23,7 +23,7 @@ _COLUMNS = (
     *("percent_positive", "allred_proportion", "allred_intensity", "allred", "h_score", "status", "flags"),
     *("percent_low", "percent_high", "allred_call", "hot_spot_percent", "hot_spot_x", "hot_spot_y"),
     *("excluded", "region_class", "her2_score", "her2_category", "mean_completeness", "mean_intensity"),
-    *("lymphocytes", "lymphocytes_per_mm2"),
+    *("lymphocytes", "lymphocytes_per_mm2", "predicted"),
 )
 
 _log = logging.getLogger(__name__)

@@ -9,13 +9,15 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from histolink.arrays import Array
-from histolink.cells import CLASSES, EXCLUDED, UNCLASSIFIED, Cells
+from histolink.cells import CLASSES, EXCLUDED, READER, UNCLASSIFIED, Cells
+from histolink.classifier.calls import effect_on
 from histolink.her2_score import call_of
 from histolink.kinds import KINDS, LYMPHOCYTE, MEMBRANE, NUCLEAR, OUTLINES
 from histolink.markers.dispatch import finds_its_own_nuclei
 from histolink.markers.hotspot import find_hot_spot
 from histolink.markers.nuclear import RED, REDDISH, STAIN
 from histolink.markers.published_her2 import slide_class
+from histolink.meanings import NOT_COUNTED
 from histolink.profile import Profile
 from histolink.regions import Zone
 from histolink.score import Score, score_counts, score_lymphocytes, with_her2_call
@@ -23,11 +25,11 @@ from histolink.score import Score, score_counts, score_lymphocytes, with_her2_ca
 Row: TypeAlias = dict[str, Any]
 
 _BLURRED_BELOW = 0.325
-_BROWN_AROUND, _BLURRED, _BROWN, _RED = range(EXCLUDED + 1, EXCLUDED + 5)
+_BROWN_AROUND, _BLURRED, _BROWN, _FOREIGN, _OTHER_CELL, _BY_READER, _RED = range(EXCLUDED + 1, EXCLUDED + 8)
 _FLAG_SHARES = {
     "brown_background": (_BROWN_AROUND, 0.25),
     "blurred": (_BLURRED, 0.5),
-    "pigment_or_ink": (EXCLUDED, 0.02),
+    "pigment_or_ink": (_FOREIGN, 0.02),
 }
 
 
@@ -35,15 +37,24 @@ class Tally:
     """One row of sums for each zone, and a last one for the slide."""
 
     def __init__(
-        self, zones: Sequence[Zone], pooled: Zone, marker: str, profile: Profile, mpp: tuple[float, float]
+        self,
+        zones: Sequence[Zone],
+        pooled: Zone,
+        marker: str,
+        profile: Profile,
+        mpp: tuple[float, float],
+        predictable: Sequence[str],
     ) -> None:
         self._zones = [*zones, pooled]
         self._marker, self._profile, self._mpp = marker, profile, np.array(mpp)
         self._is_pooled = np.array([zone.is_pooled for zone in zones], bool)
         self._sums = np.zeros((len(self._zones), _RED + 1), np.int64)
-        self._kind = KINDS[marker]
+        self._kind, self._predictable = KINDS[marker], predictable
+        self._predicted = np.zeros((len(self._zones), len(predictable)), np.int64)
         self._features = np.zeros((len(self._zones), 3))
         """HER2: the cells that were measured, and the sums of their completeness and intensity."""
+        self.is_reviewed = False
+        """Readers' classes come from a review, and not from a platform, which flags them itself."""
         self._spots: dict[int, list[Array]] = defaultdict(list)
 
     def add(self, cells: Cells, nuclei: Array, zones: Array) -> None:
@@ -51,6 +62,11 @@ class Tally:
         traits = np.zeros((len(cells), _RED + 1), bool, order="F")
         traits[np.arange(len(cells)), cells.classes] = True
         traits[:, _BLURRED] = cells.measurements["sharpness"] < _BLURRED_BELOW
+        traits[:, _BY_READER] = cells.measurements["origin"] == READER
+        if self._predictable:
+            is_other = effect_on(cells.measurements, self._predictable, self._kind) == NOT_COUNTED
+            traits[:, _OTHER_CELL] = traits[:, EXCLUDED] & is_other
+        traits[:, _FOREIGN] = traits[:, EXCLUDED] & ~traits[:, _OTHER_CELL] & ~traits[:, _BY_READER]
         if self._kind is NUCLEAR:
             traits[:, _BROWN_AROUND] = cells.measurements["dab_around"] > self._profile.weak
         if self._kind is not OUTLINES:
@@ -61,6 +77,9 @@ class Tally:
         groups[len(self._zones) - 1] = np.flatnonzero(np.bincount(nuclei[self._is_pooled[zones]]))
         for zone, members in groups.items():
             self._sums[zone] += [np.count_nonzero(trait[members]) for trait in traits.T]
+            if self._predictable:
+                called = cells.measurements["predicted_id"][members]
+                self._predicted[zone] += np.bincount(called[called >= 0].astype(int), minlength=len(self._predictable))
             if self._kind is MEMBRANE:
                 features = np.column_stack(
                     [cells.measurements[name][members] for name in ("completeness", "intensity")]
@@ -121,7 +140,14 @@ class Tally:
             "marker": self._marker,
             "area_mm2": zone.area_mm2,
         }
-        return described | asdict(score) | {"excluded": sums[EXCLUDED], "flags": flags} | self._hot_spot(index)
+        flags += ["other_cells_left_out"] * bool(sums[_OTHER_CELL]) + ["corrected"] * bool(
+            self.is_reviewed and sums[_BY_READER]
+        )
+        predicted = [
+            f"{name}={count}" for name, count in zip(self._predictable, self._predicted[index].tolist(), strict=True)
+        ]
+        counts = {"excluded": sums[EXCLUDED], "predicted": predicted or None, "flags": flags}
+        return described | asdict(score) | counts | self._hot_spot(index)
 
     def rows(self) -> list[Row]:
         """A row for each zone, then the slide's."""

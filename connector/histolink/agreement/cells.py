@@ -16,7 +16,7 @@ from histolink.arrays import Array
 from histolink.cells import CLASSES, EXCLUDED, MACHINE, UNCLASSIFIED, Cells
 from histolink.dataset import Field, Reference, read_dataset
 from histolink.errors import InputError
-from histolink.platforms.present import POSITIVE, meaning_of
+from histolink.meanings import POSITIVE, meaning_of
 from histolink.results.cache import NucleusCache
 from histolink.results.folder import WITHIN, Record, ResultFolder
 from histolink.results.parquet import read_cells

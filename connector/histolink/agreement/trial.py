@@ -4,7 +4,7 @@ import time
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from functools import cache
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import cv2
 import numpy as np
@@ -22,6 +22,7 @@ from histolink.segment.engine import Detector, Engine, Survey
 from histolink.slides.light import estimate_white
 from histolink.slides.opening import open_slide
 
+_Field = TypeVar("_Field", Field, Labelled)
 _SAMPLED_FIELDS, _SAMPLE_STEP = 32, 4
 
 
@@ -36,11 +37,11 @@ class Outcome(NamedTuple):
     """To read, segment and measure its tiles."""
 
 
-def by_slide(fields: Sequence[Labelled]) -> list[list[Labelled]]:
+def by_slide(fields: Sequence[_Field]) -> list[list[_Field]]:
     """Fields that were pulled from one slide are its tiles. Any other picture is a slide of its own."""
     slides = defaultdict(list)
     for own in fields:
-        field = own.field
+        field = own if isinstance(own, Field) else own.field
         slides[(field.folder, field.entry, field.slide) if field.corner else field.image_path].append(own)
     return list(slides.values())
 

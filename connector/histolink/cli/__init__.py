@@ -6,7 +6,19 @@ import sys
 from collections.abc import Sequence
 
 from histolink import __version__
-from histolink.cli import agree, calibrate, cytomine, demo, evaluate, prelabel, qupath, rescore, train
+from histolink.cli import (
+    agree,
+    calibrate,
+    cytomine,
+    demo,
+    evaluate,
+    prelabel,
+    qupath,
+    rescore,
+    revalidate,
+    review,
+    train,
+)
 from histolink.cli.console import ConsoleHandler
 from histolink.errors import HistolinkError, SlideError
 
@@ -19,7 +31,7 @@ def _parser() -> argparse.ArgumentParser:
     )
     parser.add_argument("--version", action="version", version=f"histolink {__version__}")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
-    for command in (demo, prelabel, qupath, cytomine, agree, calibrate, rescore, train, evaluate):
+    for command in (demo, prelabel, qupath, cytomine, agree, calibrate, rescore, train, evaluate, revalidate, review):
         command.add_to(commands)
     return parser
 

@@ -4,7 +4,13 @@ from typing import Any
 
 import histolink
 from histolink.cli.console import conclude
-from histolink.cli.options import add_analysis_options, add_command, add_pull_options, add_sync_options
+from histolink.cli.options import (
+    add_analysis_options,
+    add_command,
+    add_pull_options,
+    add_push_options,
+    add_sync_options,
+)
 from histolink.platforms.cytomine.apps import SET_BY_SERVER, parameters_of
 
 
@@ -47,6 +53,10 @@ def _sync(**options: Any) -> int:
 
 def _pull(progress: bool, **options: Any) -> int:
     return conclude(histolink.cytomine_pull(**options), "")
+
+
+def _push(progress: bool, **options: Any) -> int:
+    return conclude(histolink.cytomine_push(**options), None)
 
 
 def _check(progress: bool, **options: Any) -> int:
@@ -94,6 +104,10 @@ def add_to(commands: Any) -> None:
     pull.add_argument("-o", "--output", required=True, metavar="OUT", help="the dataset folder")
     add_pull_options(pull)
     _add_choice(pull)
+
+    push = add_command(actions, "push", "Give nuclei the terms that were changed in a review.", _push)
+    _add_login(push)
+    add_push_options(push)
 
     _add_login(
         add_command(actions, "check", "Say what a server supports, changing nothing.", _check), needs_project=False

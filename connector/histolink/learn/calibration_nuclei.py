@@ -10,7 +10,7 @@ from histolink.cells import CLASSES
 from histolink.errors import InputError
 from histolink.learn.calibration_search import class_counts, grouping
 from histolink.markers.nuclear import RED
-from histolink.platforms.present import POSITIVE, meaning_of
+from histolink.meanings import POSITIVE, meaning_of
 from histolink.profile import Profile
 
 FEWEST_LABELS = 5

@@ -1,16 +1,21 @@
 """Each kind of marker's way from pixels to measurements, and from those to classes."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
 
 from histolink.arrays import Array
 from histolink.cells import MACHINE, UNCLASSIFIED, Cells
+from histolink.classifier.calls import effect_on, with_calls
 from histolink.kinds import LYMPHOCYTE, MEMBRANE, NUCLEAR, Kind, kind_with
 from histolink.markers import lymphocytes, membranes, nuclear, published_her2
 from histolink.markers.measure import measure_colours
 from histolink.markers.reading import Patch, Reading
 from histolink.profile import Profile
+
+BORDERLINE = 0.15
+"""Within this share of a threshold."""
 
 _STAINS = ("white", "haematoxylin", "dab")
 
@@ -46,18 +51,38 @@ def read(kind: Kind, patch: Patch) -> Reading:
     return Reading(found, {"sharpness": colours.sharpness})
 
 
-def classify(measurements: dict[str, Array], profile: Profile) -> Array:
-    """Indices into the kind's `class_names`."""
-    rules = {NUCLEAR: nuclear.classify, MEMBRANE: membranes.classify, LYMPHOCYTE: lymphocytes.classify}
-    if rule := rules.get(kind_with(measurements)):
-        return rule(measurements, profile)
-    return np.full(len(measurements["sharpness"]), UNCLASSIFIED, np.uint8)
+def deciding(kind: Kind, profile: Profile) -> dict[str, tuple[float, ...]]:
+    """The readings that decide a class, each with the values at which it changes."""
+    if kind is MEMBRANE:
+        return {
+            "stained_intensity": profile.membrane_thresholds,
+            "completeness": (membranes.SOME_OF_RING, profile.membrane_complete),
+        }
+    return {NUCLEAR: {"dab": profile.thresholds}, LYMPHOCYTE: {"ring_dab": (profile.lymphocyte_dab,)}}.get(kind, {})
 
 
-def regraded(cells: Cells, profile: Profile) -> Cells:
+def distance_from_cut(measurements: dict[str, Array], profile: Profile) -> Array:
+    """How far each cell is from another class, as a share of the nearest threshold."""
+    distances = np.full(len(measurements["sharpness"]), np.inf)
+    for name, cuts in deciding(kind_with(measurements), profile).items():
+        for cut in filter(None, cuts):
+            distances = np.fmin(distances, abs(measurements[name] / cut - 1))
+    return distances
+
+
+def classify(measurements: dict[str, Array], profile: Profile, predictable: Sequence[str] = ()) -> Array:
+    """Indices into the kind's `class_names`. `predictable` are the classes of the classifier, if there is one."""
+    kind = kind_with(measurements)
+    rule = {NUCLEAR: nuclear.classify, MEMBRANE: membranes.classify, LYMPHOCYTE: lymphocytes.classify}.get(kind)
+    classes = rule(measurements, profile) if rule else np.full(len(measurements["sharpness"]), UNCLASSIFIED, np.uint8)
+    return with_calls(classes, effect_on(measurements, predictable, kind)) if predictable else classes
+
+
+def regraded(cells: Cells, profile: Profile, predictable: Sequence[str]) -> Cells:
     """The same cells as the profile reads and classes them. Those of readers stay as they are."""
     own = cells.measurements
     is_machine = own["origin"] == MACHINE
     if cells.kind is NUCLEAR:
         own = own | {"dab": np.where(is_machine, own[f"dab_{profile.method}"], own["dab"])}
-    return replace(cells, classes=np.where(is_machine, classify(own, profile), cells.classes), measurements=own)
+    classes = np.where(is_machine, classify(own, profile, predictable), cells.classes)
+    return replace(cells, classes=classes, measurements=own)

@@ -10,8 +10,9 @@ from scipy.spatial import KDTree
 from histolink.arrays import Array
 from histolink.cells import DOT_UM, READER, UNCLASSIFIED, Cells, resampled
 from histolink.kinds import OUTLINES
+from histolink.meanings import AS_FOUND, NOT_COUNTED, POSITIVE
 from histolink.platforms.outline_keys import keys_of
-from histolink.platforms.present import AS_FOUND, NOT_COUNTED, POSITIVE, Present
+from histolink.platforms.present import Present
 
 
 class Corrections(NamedTuple):
@@ -97,7 +98,7 @@ def count_corrections(
     counts = speaks & (classes >= 0) & (classes < UNCLASSIFIED) if is_scored else speaks
     outlines = resampled(shapes[counts]).round(2)
     classes = classes if is_scored else np.full(len(rows), UNCLASSIFIED)
-    cells = present.cells(rows[counts], outlines, middles[counts], classes[counts], machine.kind)
+    cells = present.cells(rows[counts], outlines, middles[counts], classes[counts], machine)
     cells.measurements["area_um2"] = (shapely.area(shapes[counts]) * np.prod(mpp)).astype(np.float32)
     cells.measurements["origin"][:] = READER
     return Corrections(cells, np.unique(hidden), middles[disputed])

@@ -10,8 +10,8 @@ import numpy as np
 import shapely
 
 from histolink.arrays import Array
+from histolink.meanings import NOT_COUNTED, is_no_nucleus, is_undecided, label_of
 from histolink.platforms.ledger import Ledger
-from histolink.platforms.present import NOT_COUNTED, is_no_nucleus, is_undecided, label_of
 from histolink.platforms.reconcile import Plan
 from histolink.platforms.reviews import overlap, within, without
 from histolink.regions import Zone

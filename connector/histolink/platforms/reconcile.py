@@ -322,7 +322,7 @@ class Plan:
         machine, kept = found[new], np.flatnonzero(self._keep)
         remembered = [name for name in KEPT_MEASUREMENTS if name in found.measurements]
         if len(kept):
-            shown = present.cells(kept, *present.outlines(kept), present.classes[kept], found.kind)
+            shown = present.cells(kept, *present.outlines(kept), present.classes[kept], found)
             shown.measurements.update({name: old[name][self._entry_rows[kept]] for name in remembered})
             machine = Cells.join([machine, shown])
         entries: Array = np.zeros(len(machine), ENTRY)

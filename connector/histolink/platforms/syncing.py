@@ -133,10 +133,10 @@ class Finder:
         progress: bool,
     ) -> None:
         self._survey, self._label = survey, key if progress else None
-        self.cells = empty = Cells.none(settings.kind)
+        self.cells = empty = settings.no_cells()
         """Holds the nuclei of every region asked for so far, and maybe more."""
         self._load = partial(NucleusCache.load, results, key, measured_part(fingerprint), empty)
-        self._profile = settings.profile
+        self._settings = settings
         self._cache: NucleusCache | None = None
 
     def find(self, regions: Sequence[Region]) -> None:
@@ -152,7 +152,7 @@ class Finder:
             near = (cells[shapely.dwithin(needed, shapely.points(cells.centres), 0.05)] for _, cells in tiles)
             cache.extend(needed, Cells.join([cache.cells[np.empty(0, int)], *near]))
             analysis.engine.release()
-        self.cells = regraded(cache.cells, self._profile)
+        self.cells = regraded(cache.cells, self._settings.profile, self._settings.classes)
 
 
 def add_flags(record: Record, plan: Plan, **places: Array) -> None:

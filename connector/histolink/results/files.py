@@ -50,7 +50,7 @@ def file_digest(path: Path) -> str:
 
 def cell_text(value: object) -> object:
     if isinstance(value, list):
-        return ";".join(value)
+        value = ";".join(value)
     if isinstance(value, float):
         return f"{value:.6f}".rstrip("0").removesuffix(".")
     # A spreadsheet would run such a name as a formula.
@@ -62,6 +62,6 @@ def cell_text(value: object) -> object:
 def csv_bytes(columns: Sequence[str], rows: Iterable[Mapping[str, object]]) -> bytes:
     text = io.StringIO()
     writer = csv.writer(text)
-    writer.writerow(columns)
+    writer.writerow(map(cell_text, columns))
     writer.writerows([cell_text(row.get(column)) for column in columns] for row in rows)
     return text.getvalue().encode(errors="replace")

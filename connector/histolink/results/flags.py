@@ -15,6 +15,7 @@ MEANINGS = {
     "brown_background": "Over a quarter of the nuclei have brown around them.",
     "blurred": "Most nuclei have soft edges, so pale ones may have been missed.",
     "pigment_or_ink": "Over 2% of the objects found were excluded as pigment, ink, deposit or another colour.",
+    "other_cells_left_out": "The classifier took some nuclei for other kinds of cell, and they are not counted.",
     "not_tumour_region": "Not marked as tumour, so there are no clinical scores.",
     "other_region_cut_out": "A region that is not tumour overlapped this one and was cut out of it.",
     "regions_disagree": "The pooled regions differ in status: check that none is a control.",

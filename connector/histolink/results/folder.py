@@ -11,15 +11,14 @@ import shutil
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any, NamedTuple, Self, TypeAlias
-
-from filelock import FileLock, Timeout
 
 from histolink.errors import InputError
 from histolink.parallel import default_workers, ordered_map
 from histolink.results.files import FORMAT_VERSION, UNFINISHED, file_digest, flush_to_disk, write_atomically, write_json
+from histolink.results.new_folder import held
 
 Record: TypeAlias = dict[str, Any]
 
@@ -88,20 +87,14 @@ class ResultFolder:
     def __init__(self, path: Path) -> None:
         self.path = path
         self._draft = path / UNFINISHED
-        self._lock = FileLock(path / ".histolink-lock", timeout=0)
+        self._held = ExitStack()
 
     def __enter__(self) -> Self:
-        try:
-            self.path.mkdir(parents=True, exist_ok=True)
-            self._lock.acquire()
-        except Timeout as error:
-            raise InputError(f"another histolink run is writing to {self.path}") from error
-        except OSError as error:
-            raise InputError(f"{self.path} cannot be used as the output folder: {error.strerror}") from error
+        self._held.enter_context(held(self.path))
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._lock.release()
+        self._held.close()
 
     def last_run(self) -> Record:
         """Empty if there was none."""

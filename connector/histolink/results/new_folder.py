@@ -4,8 +4,10 @@ import json
 import shutil
 import tempfile
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
+
+from filelock import FileLock, Timeout
 
 from histolink.errors import InputError
 from histolink.results.files import UNFINISHED, file_digest, write_json
@@ -25,6 +27,20 @@ def _check_free(folder: Path, listing: str | None) -> None:
     except (OSError, ValueError, KeyError, TypeError):
         pass
     raise InputError(f"{folder} holds files that would be lost: choose a new or empty folder")
+
+
+@contextmanager
+def held(folder: Path, lock: str = ".histolink-lock") -> Iterator[None]:
+    """Makes a folder if need be, and keeps other runs out of it."""
+    with ExitStack() as stack:
+        try:
+            folder.mkdir(parents=True, exist_ok=True)
+            stack.enter_context(FileLock(folder / lock, timeout=0))
+        except Timeout as error:
+            raise InputError(f"another histolink run is writing to {folder}") from error
+        except OSError as error:
+            raise InputError(f"{folder} cannot be used as the output folder: {error.strerror}") from error
+        yield
 
 
 @contextmanager

@@ -51,8 +51,8 @@ def _named(names: Sequence[str], indices: Array) -> pa.Array:
     return pa.array(names, pa.string()).take(indices)
 
 
-def as_table(cells: Cells, zones: Array, region_names: Sequence[str]) -> pa.Table:
-    """Every column but `id`."""
+def as_table(cells: Cells, zones: Array, region_names: Sequence[str], predictable: Sequence[str]) -> pa.Table:
+    """Every column but `id`. `predictable` are the classifier's classes."""
     columns = {
         "region": _named(region_names, zones),
         "x": cells.centres[:, 0],
@@ -63,6 +63,10 @@ def as_table(cells: Cells, zones: Array, region_names: Sequence[str]) -> pa.Tabl
     }
     for name, values in sorted(cells.measurements.items()):
         columns[name] = _named(_NAMES[name], values) if name in _NAMES else values
+    if cells.is_predicted:
+        columns["predicted"] = _named(
+            predictable, pa.array(cells.measurements["predicted_id"], from_pandas=True).cast("int32")
+        )
     return pa.table(columns)
 
 
@@ -132,7 +136,7 @@ def indices_in(table: pa.Table, column: str, names: Sequence[str]) -> Array:
 
 def as_cells(table: pa.Table) -> Cells:
     """Their outlines have no vertices if the table was read without its geometry."""
-    cells = Cells.none(kind_with(table.column_names))
+    cells = Cells.none(kind_with(table.column_names), is_predicted="predicted" in table.column_names)
     if not len(table):
         return cells
     outlines = np.empty((len(table), 0, 2))
@@ -152,8 +156,11 @@ def as_cells(table: pa.Table) -> Cells:
 
 
 def with_grades(table: pa.Table, cells: Cells) -> pa.Table:
-    """The table of those nuclei, with the class and reading that they have now."""
-    changed = {"class": _named(cells.kind.class_names, cells.classes)}
+    """The table of those nuclei, with the class, origin and reading that they have now."""
+    changed = {
+        "class": _named(cells.kind.class_names, cells.classes),
+        "origin": _named(ORIGINS, cells.measurements["origin"]),
+    }
     if "dab" in cells.measurements:
         changed["dab"] = pa.array(cells.measurements["dab"])
     for name, values in changed.items():

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from histolink.cells import EXCLUDED, Cells
+from histolink.cells import EXCLUDED
 from histolink.pipeline import Analysis, Tiles
 from histolink.regions import ShapedZones
 from histolink.results.figures import Figures
@@ -24,19 +24,19 @@ from histolink.results.report import render_report
 def _write_cells(analysis: Analysis, tiles: Tiles, folder: Path) -> dict[str, Any]:
     """Returns the figures for the report."""
     names = [zone.region.name for zone in analysis.zoning.zones]
-    figures = Figures(analysis)
+    figures, classes = Figures(analysis), analysis.settings.classes
     with (
         closing(CellTables(folder)) as tables,
         closing(CellFeatures(folder / "cells.geojson", analysis.slide.bounds[:2])) as features,
         closing(tiles),
     ):
         # Even a slide with no nuclei has a table with all the columns.
-        empty = Cells.none(analysis.settings.kind)
-        tables.add(as_table(empty, empty.classes, names), np.empty(0, bool))
+        empty = analysis.settings.no_cells()
+        tables.add(as_table(empty, empty.classes, names, classes), np.empty(0, bool))
         for tile in tiles:
             batch = analysis.count(*tile)
             counted = batch.cells.classes != EXCLUDED
-            tables.add(as_table(batch.cells, batch.zones, names), counted)
+            tables.add(as_table(batch.cells, batch.zones, names, classes), counted)
             features.add(batch.cells[counted])
             figures.add(batch)
         tables.flush()

@@ -41,7 +41,10 @@ class Network:
             _log.warning("ONNX Runtime found no usable GPU; its plain CPU package would be faster")
 
     def __call__(self, picture: Array) -> list[Array]:
-        return [output[0] for output in self._session.run(None, {self._input: picture[None]})]
+        return [output[0] for output in self.on_batch(picture[None])]
+
+    def on_batch(self, pictures: Array) -> list[Array]:
+        return list(self._session.run(None, {self._input: pictures}))
 
     def release(self) -> None:
         """The arena shrinks only at the end of a run."""

@@ -14,6 +14,7 @@ import shapely
 from histolink.arrays import Array
 from histolink.cells import CLASSES, READINGS, UNCLASSIFIED, areas_and_centres
 from histolink.errors import SlideError
+from histolink.meanings import AS_FOUND, GRADES, NOT_COUNTED, meaning_of
 from histolink.parallel import ordered_map
 from histolink.platforms.cytomine.frame import canonical, flipped_shapes, hashes_of
 from histolink.platforms.cytomine.metadata import Owner, has_notes
@@ -23,15 +24,7 @@ from histolink.platforms.cytomine.server import LEGACY, Item
 from histolink.platforms.cytomine.transport import CONNECTIONS
 from histolink.platforms.ledger import DELETED, OUTDATED, PENDING, PUSHED, Ledger
 from histolink.platforms.outline_keys import keys_of
-from histolink.platforms.present import (
-    AS_FOUND,
-    GRADES,
-    LARGEST_NUCLEUS_UM2,
-    NOT_COUNTED,
-    Present,
-    kind_on_platform,
-    meaning_of,
-)
+from histolink.platforms.present import LARGEST_NUCLEUS_UM2, Present, kind_on_platform
 from histolink.regions import TUMOUR_CLASSES, Region, is_ignored
 
 

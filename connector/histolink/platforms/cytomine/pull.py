@@ -9,6 +9,7 @@ import numpy as np
 
 from histolink.errors import InputError
 from histolink.markers.names import guess_marker, parse_marker
+from histolink.meanings import label_of, meaning_of
 from histolink.options import AnyPath
 from histolink.parallel import ordered_map
 from histolink.platforms.cytomine.credentials import Login, credentials_from
@@ -20,7 +21,6 @@ from histolink.platforms.cytomine.record import PushRecord, RecordFile
 from histolink.platforms.cytomine.selection import Choice, Selection
 from histolink.platforms.cytomine.server import Item, Server
 from histolink.platforms.cytomine.transport import CONNECTIONS
-from histolink.platforms.present import label_of, meaning_of
 from histolink.platforms.pulling import by_review, labelled_zones, pull_into
 from histolink.platforms.reconcile import Plan
 from histolink.results.dataset_writer import DatasetWriter

@@ -15,9 +15,10 @@ from histolink.cells import Cells
 from histolink.errors import InputError, UnsuitableSlideError
 from histolink.kinds import NUCLEAR
 from histolink.markers.names import OUTLINES_ONLY, guess_marker, parse_marker
+from histolink.meanings import GRADES, NOT_COUNTED, meaning_of
 from histolink.platforms.ledger import Ledger
 from histolink.platforms.outline_keys import Outlines, summarise
-from histolink.platforms.present import GRADES, LARGEST_NUCLEUS_UM2, NOT_COUNTED, Present, kind_on_platform, meaning_of
+from histolink.platforms.present import LARGEST_NUCLEUS_UM2, Present, kind_on_platform
 from histolink.platforms.qupath.objects import (
     ANNOTATION,
     CORE,

@@ -38,6 +38,8 @@ READINGS = {
     "stained_intensity": f"{PREFIX}Membrane intensity where stained",
     "ring_dab": f"{PREFIX}Ring DAB",
     "box_score": f"{PREFIX}Detector score",
+    "predicted_id": f"{PREFIX}Classifier class number",
+    "probability": f"{PREFIX}Classifier probability",
 }
 
 # Our ids are this, and then a nucleus's key.

@@ -7,8 +7,8 @@ from pathlib import Path
 import numpy as np
 
 from histolink.markers.names import parse_marker
+from histolink.meanings import is_no_nucleus, label_of, meaning_of
 from histolink.options import AnyPath, as_classes
-from histolink.platforms.present import is_no_nucleus, label_of, meaning_of
 from histolink.platforms.pulling import by_review, labelled_zones, pull_into
 from histolink.platforms.qupath.features import write_features
 from histolink.platforms.qupath.image import Image, has_regions, marker_of

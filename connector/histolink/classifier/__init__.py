@@ -1,0 +1,1 @@
+"""Trained classifiers of nuclei, as the pipeline runs them."""

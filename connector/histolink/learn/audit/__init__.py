@@ -1,0 +1,1 @@
+"""Finding wrong labels with a panel of cross-validated classifiers."""

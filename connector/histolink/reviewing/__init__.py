@@ -1,0 +1,1 @@
+"""The page on which people review doubtful nuclei, and what becomes of their decisions."""
