@@ -10,6 +10,7 @@ from PIL import Image
 from pyarrow import parquet
 
 from histolink.agreement.matching import match_points
+from histolink.cells import CLASSES
 from histolink.slides.synthetic import synthetic_tissue
 
 
@@ -102,3 +103,15 @@ def save_dataset(folder, fields, groups=None, points=False):
             (folder / "classes" / f"{name}.csv").write_text("\n".join(["id,class", *rows]))
     (folder / "manifest.csv").write_text("\n".join(manifest))
     return folder
+
+
+def mislabelled(folder, points=False):
+    """A graded dataset in which every twentieth label is two grades off; and those nuclei's names and ids."""
+    fields, wrong = [], set()
+    for seed in range(3):
+        drawn = tissue(np.ones((300, 300), bool), seed=seed + 1)
+        classes = drawn.classes.copy()
+        classes[::20] = (classes[::20] + 2) % 4
+        wrong |= {(f"field{seed}", str(row + 1)) for row in range(0, len(classes), 20)}
+        fields.append((drawn, np.array(CLASSES)[classes]))
+    return save_dataset(folder, fields, points=points), wrong

@@ -1,9 +1,6 @@
-import shutil
-
 import numpy as np
 import pytest
 import shapely
-from playwright.sync_api import sync_playwright
 
 from histolink import runs
 from histolink.cli import main
@@ -13,12 +10,10 @@ from support import feature, save_field, save_regions
 MARKUP = '=1+1<img src=x onerror="document.title=1">'
 
 
-@pytest.fixture(scope="module")
-def page(need):
-    program = shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")
-    need(program, "Chromium is not on PATH")
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=program).new_context(offline=True).new_page()
+@pytest.fixture
+def page(page):
+    page.context.set_offline(True)
+    return page
 
 
 def test_the_demo_report_shows_everything_without_a_network(page, tmp_path):

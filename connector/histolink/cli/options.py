@@ -45,6 +45,7 @@ def _add_mpp(parser: Any) -> None:
 def add_push_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("reviewed", metavar="REVIEW", help="the folder that histolink review was run on")
     parser.add_argument("--dataset", metavar="FOLDER", help="where a revalidated dataset has moved")
+    _add_mpp(parser)
     parser.add_argument("--dry-run", action="store_true", help="print the plan and write nothing")
 
 

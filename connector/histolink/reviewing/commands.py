@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Unpack
 
 from histolink.errors import InputError, needing
+from histolink.learn.audit.folder import SUMMARY
 from histolink.options import AnyPath, as_classes, as_paths
 from histolink.platforms.cytomine.credentials import Login
 from histolink.platforms.cytomine.relabel import relabel_images
@@ -23,7 +24,7 @@ from histolink.reviewing.dataset_export import export_dataset
 from histolink.reviewing.pictures import Camera
 from histolink.reviewing.queue import Verdict
 from histolink.reviewing.result_update import export_results, update_scores
-from histolink.reviewing.revalidated import SUMMARY, Revalidated
+from histolink.reviewing.revalidated import Revalidated
 from histolink.reviewing.store import DATABASE, Store
 from histolink.runs import Run
 
@@ -144,14 +145,21 @@ def qupath_push(
     *,
     dataset: AnyPath | None = None,
     slides: AnyPath | Sequence[AnyPath] = (),
+    mpp: str | float | None = None,
     dry_run: bool = False,
 ) -> Run:
     """Give the nuclei of a QuPath project the classes that reviewers changed in the folder `reviewed`."""
-    return relabel_project(project, _relabels(Path(reviewed), dataset), slides=slides, dry_run=dry_run)
+    return relabel_project(project, _relabels(Path(reviewed), dataset), slides=slides, mpp=mpp, dry_run=dry_run)
 
 
 def cytomine_push(
-    project: int, reviewed: AnyPath, *, dataset: AnyPath | None = None, dry_run: bool = False, **login: Unpack[Login]
+    project: int,
+    reviewed: AnyPath,
+    *,
+    dataset: AnyPath | None = None,
+    mpp: str | float | None = None,
+    dry_run: bool = False,
+    **login: Unpack[Login],
 ) -> Run:
     """Give the nuclei of a Cytomine project the terms that reviewers changed in the folder `reviewed`."""
-    return relabel_images(project, _relabels(Path(reviewed), dataset), dry_run=dry_run, **login)
+    return relabel_images(project, _relabels(Path(reviewed), dataset), mpp=mpp, dry_run=dry_run, **login)

@@ -1,6 +1,5 @@
 """A revalidation folder as a queue."""
 
-import json
 from collections.abc import Mapping
 from contextlib import AbstractContextManager
 from pathlib import Path, PurePosixPath
@@ -12,24 +11,12 @@ from histolink.cells import areas_and_centres
 from histolink.dataset import read_dataset
 from histolink.errors import InputError
 from histolink.kinds import MEMBRANE, NUCLEAR
+from histolink.learn.audit.folder import EVIDENCE, read_summary
 from histolink.learn.audit.nuclei import content_digest, is_dataset
 from histolink.platforms.relabel import Relabel
-from histolink.results.files import FORMAT_VERSION
 from histolink.reviewing.queue import Item, Queue, Verdict
 from histolink.slides.opening import open_slide
 from histolink.slides.slide import Slide
-
-SUMMARY, EVIDENCE = "revalidation.json", "evidence.npz"
-
-
-def read_summary(folder: Path) -> dict[str, Any]:
-    try:
-        summary: dict[str, Any] = json.loads((folder / SUMMARY).read_bytes())
-        if summary["format_version"] > FORMAT_VERSION:
-            raise ValueError("a newer histolink wrote it")
-    except (OSError, ValueError, KeyError, TypeError) as error:
-        raise InputError(f"{folder / SUMMARY} cannot be read: {error}") from error
-    return summary
 
 
 def split_key(key: str) -> tuple[str, int]:

@@ -16,13 +16,13 @@ from histolink.agreement.cells import Notes
 from histolink.arrays import Array
 from histolink.classifier import saved
 from histolink.errors import InputError, needing
+from histolink.learn.audit.folder import EVIDENCE, SUMMARY, read_summary
 from histolink.learn.audit.nuclei import Nuclei, content_digest, ordered_classes, read_nuclei
 from histolink.options import AnyPath, as_classes
 from histolink.profile import load_profiles
 from histolink.progress import refresh_seconds
 from histolink.results.files import UNFINISHED, replacing, write_json
 from histolink.results.new_folder import held, new_folder
-from histolink.reviewing.revalidated import EVIDENCE, SUMMARY, read_summary
 from histolink.slides.pixel_size import parse_mpp
 
 with needing("revalidate", "learn"):

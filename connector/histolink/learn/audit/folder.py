@@ -1,0 +1,20 @@
+"""The files of a revalidation folder that a review reads."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from histolink.errors import InputError
+from histolink.results.files import FORMAT_VERSION
+
+SUMMARY, EVIDENCE = "revalidation.json", "evidence.npz"
+
+
+def read_summary(folder: Path) -> dict[str, Any]:
+    try:
+        summary: dict[str, Any] = json.loads((folder / SUMMARY).read_bytes())
+        if summary["format_version"] > FORMAT_VERSION:
+            raise ValueError("a newer histolink wrote it")
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        raise InputError(f"{folder / SUMMARY} cannot be read: {error}") from error
+    return summary
