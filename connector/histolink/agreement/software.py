@@ -12,7 +12,7 @@ from histolink.agreement.measures import MEASURES, parse
 from histolink.agreement.readings import Names
 from histolink.errors import InputError
 from histolink.platforms.slides_table import comparable, spellings
-from histolink.results.folder import FIGURES, RUN, WITHIN, Record, ResultFolder
+from histolink.results.folder import FIGURES, ON_CYTOMINE, RUN, Record, ResultFolder, without_suffix
 from histolink.tally import Row
 
 _EXTENSION = re.compile(r"\.(svs|ndpi|mrxs|scn|bif|vsi|czi|dcm|(ome\.)?tiff?|png|jpe?g)$")
@@ -40,7 +40,7 @@ class Scored(NamedTuple):
 
     @property
     def link(self) -> str | None:
-        place = re.fullmatch(rf"(https?://[^/]+)/(\d+){WITHIN}(\d+)", self.record["source"])
+        place = ON_CYTOMINE.fullmatch(self.record["source"])
         return place and "{}/#/project/{}/image/{}".format(*place.groups())
 
     def pictures(self) -> list[str]:
@@ -59,7 +59,7 @@ class Software:
         self.stale: list[str] = json.loads((folder / RUN).read_bytes()).get("stale", [])
         self._by_name, self._by_loose_name, self._by_patient = (defaultdict[str, list[Record]](list) for _ in range(3))
         for record in self.records:
-            name = re.sub(r"~[0-9a-f]{8}$", "", record["key"])
+            name = without_suffix(record["key"])
             paths = {*spellings(Path(record["source"])), *spellings(Path(name)), comparable(record["key"])}
             for spelling in paths:
                 self._by_name[spelling].append(record)

@@ -7,6 +7,7 @@ is ours only while its hash is on that list, so one that a person has edited is 
 import hashlib
 import json
 import os
+import re
 import shutil
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -30,6 +31,13 @@ _SLIDE_FILES = ("cells.parquet", "excluded.parquet", "cells.geojson", "cells.geo
 
 WITHIN = "::"
 """Separates a file from an entry in it, in the place of a source."""
+ON_CYTOMINE = re.compile(rf"(https?://[^/]+)/(\d+){WITHIN}(\d+)")
+"""The place of a Cytomine image: its origin, project and id."""
+
+
+def without_suffix(key: str) -> str:
+    """The name that a key was made from."""
+    return re.sub(r"~[0-9a-f]{8}$", "", key)
 
 
 class Source(NamedTuple):
