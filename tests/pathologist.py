@@ -67,7 +67,7 @@ def detection(shape, class_name, identity=None, measurements=None, name=None):
     body = [name, None, metadata, java_objects.measurement_list(measurements or {}), java_objects.child_count(0)]
     body += [
         New(BOOLEAN, [False]),
-        java_objects._path_class(class_name, 0),
+        java_objects.path_class(class_name, 0),
         New(java_objects.POLYGON, [-1, 0, 0, xs, ys]),
     ]
     return New(java_objects._DETECTION, items=[*body, struct.pack(">d", np.nan)])

@@ -51,13 +51,16 @@ class Run:
         try:
             outcome = work()
         except HistolinkError as error:
-            # The traceback would keep the slide's pixels alive.
-            error.__cause__ = error.__context__ = None
-            self.failures.append(Failure(slide, error.with_traceback(None)))
-            outcome = f"failed: {error}"
+            self.fail(slide, error)
         else:
             self.done.append(slide)
-        _log.info("%s: %s", slide, outcome)
+            _log.info("%s: %s", slide, outcome)
+
+    def fail(self, slide: str, error: HistolinkError) -> None:
+        # The traceback would keep the slide's pixels alive.
+        error.__cause__ = error.__context__ = None
+        self.failures.append(Failure(slide, error.with_traceback(None)))
+        _log.info("%s: failed: %s", slide, str(error))
 
 
 def fingerprint(*inputs: object) -> str:

@@ -303,6 +303,24 @@ class Cytomine:
         found(self.annotations, number)
         return {"annotation": {"id": self.annotations.pop(number)["id"]}}
 
+    @route("POST", "annotation/#/term/#.json")
+    def _add_vote(self, request, *_):
+        """The ids in the path are ignored."""
+        annotation = found(self.annotations, request.body.get("userannotation"))
+        if self.users[annotation["user"]]["algo"]:
+            raise Refusal(400, "A term needs a user's annotation")
+        if (vote := (found(self.terms, request.body["term"])["id"], request.user["id"])) in annotation["given"]:
+            raise Refusal(400, "This user has already given that term")
+        annotation["given"].append(vote)
+        return {"annotationterm": request.body}
+
+    @route("DELETE", "annotation/#/term/#.json")
+    def _delete_vote(self, request, number, term):
+        if (vote := (term, request.user["id"])) not in (given := found(self.annotations, number)["given"]):
+            raise Refusal(404, "This user has not given that term")
+        given.remove(vote)
+        return {"annotationterm": {"userannotation": number, "term": term}}
+
     def _owner(self, kind, number):
         if (owner := found(ChainMap(self.images, self.annotations, self.reviews), number))["class"] != kind:
             raise Refusal(404, f"{kind} with id {number} was not found")

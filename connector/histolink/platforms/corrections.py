@@ -30,7 +30,7 @@ def pairs_within(points: Array, places: Array, distances: Array) -> tuple[Array,
     return np.concatenate([*near, []]).astype(int), np.repeat(np.arange(len(places)), [len(rows) for rows in near])
 
 
-def _drawn_over(cells: Cells, shapes: Array, middles: Array) -> tuple[Array, Array]:
+def drawn_over(cells: Cells, shapes: Array, middles: Array) -> tuple[Array, Array]:
     """Pairs of (nucleus, shape) in which either holds the other's centre."""
     reach = np.ptp(cells.outlines[:2000], axis=1).max(initial=0) if len(shapes) else 0
     nuclei, drawn = pairs_within(cells.centres, middles, reach + 2 * shapely.minimum_bounding_radius(shapes))
@@ -75,7 +75,7 @@ def count_corrections(
     is_new = speaks & (~is_ours | (keys_of(present.hashes[rows], entries["class"]) != entries["key"]))
 
     marks = np.flatnonzero(is_new)
-    hidden, drawn = _drawn_over(machine, shapes[marks], middles[marks])
+    hidden, drawn = drawn_over(machine, shapes[marks], middles[marks])
     found_as = np.where(is_ours, entries["grade"], UNCLASSIFIED).astype(int)
     added = ~is_ours[marks[drawn]]
     found_as[marks[drawn[added]]] = machine.classes[hidden[added]]

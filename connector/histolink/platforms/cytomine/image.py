@@ -189,7 +189,7 @@ class Image:
         sent = (int(self.pushes["term"][row]), self.items[row]["user"])
         return [vote for vote in terms_by_user(self.items[row]) if vote != sent]
 
-    def _verdict(self, row: int) -> tuple[int, bool, bool]:
+    def verdict(self, row: int) -> tuple[int, bool, bool]:
         """A nucleus's class, whether nobody has touched its terms, and whether readers are split over it.
 
         The class is the reviewed one, else that of most readers, else ours.
@@ -210,7 +210,7 @@ class Image:
     def _nuclei(self) -> tuple[Array, Array]:
         """The rows of nuclei, and their verdicts. Lines, and points with no grade, are only marks."""
         rows = np.flatnonzero(~self._is_region)
-        verdicts = np.array([self._verdict(row) for row in rows.tolist()], int).reshape(-1, 3)
+        verdicts = np.array([self.verdict(row) for row in rows.tolist()], int).reshape(-1, 3)
         is_point = (shapely.get_type_id(self.shapes[rows]) == 0) & (
             np.isin(verdicts[:, 0], list(GRADES.values())) | (verdicts[:, 2] > 0)
         )

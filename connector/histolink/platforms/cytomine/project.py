@@ -1,10 +1,10 @@
 """A Cytomine project: its images, terms and people, and what we may do in it."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
 
 from histolink.errors import InputError
-from histolink.kinds import Kind
+from histolink.kinds import Colour, Kind
 from histolink.platforms.cytomine.server import Item, Server
 from histolink.platforms.cytomine.transport import ServerError
 
@@ -59,6 +59,10 @@ class Project:
             return "the project is restricted, so only a manager may add scores to other people's regions and images"
         return None
 
+    def check_writable(self) -> None:
+        if reason := self.why_not_writable():
+            raise InputError(f"nothing can be pushed to project {self.id}: {reason}")
+
     @property
     def hides_layers(self) -> bool:
         return bool(self.info.get("hideUsersLayers") or self.info.get("hideAdminsLayers")) and not self.is_manager
@@ -74,11 +78,16 @@ class Project:
     def user_ids(self, wanted: Sequence[str | int]) -> list[int]:
         return _ids_of(wanted, self.people, "member") if wanted else []
 
-    def _grade_terms(self) -> dict[str, int]:
+    def terms_by_name(self) -> dict[str, int]:
         return {name.strip().lower(): number for number, name in sorted(self.terms.items(), reverse=True)}
 
     def grade_terms(self, kind: Kind) -> list[int]:
         """The ids of the terms for its four classes, which are created where they are missing."""
+        ids = self.term_ids(dict(zip(kind.cytomine_terms, kind.colours, strict=True)))
+        return [ids[name] for name in kind.cytomine_terms]
+
+    def term_ids(self, colours: Mapping[str, Colour]) -> dict[str, int]:
+        """Both are by name. A missing term is created."""
         if not self.info.get("ontology"):
             raise InputError("the project has no ontology, so nuclei cannot be given terms: choose one in its settings")
 
@@ -86,11 +95,10 @@ class Project:
             self.terms = self._read_terms()
             return [
                 {"name": name, "color": f"#{bytes(colour).hex()}", "ontology": self.info["ontology"]}
-                for name, colour in dict(zip(kind.cytomine_terms, kind.colours, strict=True)).items()
-                if name.lower() not in self._grade_terms()
+                for name, colour in colours.items()
+                if name.lower() not in self.terms_by_name()
             ]
 
-        names = [name.lower() for name in kind.cytomine_terms]
-        if not self._grade_terms().keys() >= set(names):
+        if not self.terms_by_name().keys() >= {name.lower() for name in colours}:
             self.server.create(missing, lambda term: self.server.http.json("POST", "term.json", json=term), "the terms")
-        return [self._grade_terms()[name] for name in names]
+        return {name: self.terms_by_name()[name.lower()] for name in colours}

@@ -270,8 +270,7 @@ class ProjectSync:
         return run
 
     def run(self, output: Path, before_region: BeforeRegion | None = None) -> Run:
-        if reason := self._project.why_not_writable():
-            raise InputError(f"nothing can be pushed to project {self._project.id}: {reason}")
+        self._project.check_writable()
         images, earlier = {self._source(info): info for info in self._images}, EarlierResults(output)
         numbers = {source: number for number, source in enumerate(images)}
 

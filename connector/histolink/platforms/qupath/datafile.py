@@ -3,7 +3,7 @@
 import hashlib
 import re
 import struct
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
@@ -158,6 +158,26 @@ class DataFile:
         sizes = self._properties.items[0]
         buckets, size = struct.unpack(">2i", sizes.value)
         return sizes.start, sizes.end, *composer.write(struct.pack(">2i", buckets, size + 1), LEDGER, ledger)
+
+    def reclassified(self, classes: Mapping[int, tuple[str, int]], ledger: str | None) -> Array:
+        """With a new class name and colour for some rows, and perhaps a new ledger. All else is copied as it is."""
+        table, tokens, composer = self._table, self._stream.tokens, Composer()
+        starts = np.ascontiguousarray(tokens[:, scan.START])
+
+        def after(position: int) -> int:
+            is_null = self.content[position] == scan.NULL
+            return position + 1 if is_null else int(tokens[starts.searchsorted(starts.dtype.type(position)), scan.END])
+
+        with _decoding():
+            edits = [self._ledger_edit(composer, ledger)] if ledger else []
+            spans = {own: composer.write(java_objects.path_class(*own)) for own in dict.fromkeys(classes.values())}
+            # The class follows the children and the lock.
+            children_end = table[:, bodies.COUNT_AT] + 6
+            np.maximum.at(children_end, table[1:, bodies.PARENT], table[1:, bodies.ITEM_END])
+            for row, own in classes.items():
+                start = after(int(children_end[row + 1]))
+                edits.append((start, after(start), *spans[own]))
+            return splice(self._stream, composer.finish(), np.array(edits, np.int64))
 
     def changed(self, changes: Changes, colours: list[int]) -> Array:
         """Everything that the changes do not name is copied as it is."""

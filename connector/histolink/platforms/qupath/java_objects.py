@@ -86,17 +86,17 @@ def measurement_list(measurements: dict[str, float]) -> New:
     return New(_MEASUREMENTS, [array_list([New(_MEASUREMENT, [value, name]) for name, value in measurements.items()])])
 
 
-def _path_class(name: str, colour: int) -> New | None:
-    path_class = None
+def path_class(name: str, colour: int) -> New | None:
+    derived = None
     for part in filter(None, map(str.strip, name.split(":"))):
-        path_class = New(_PATH_CLASS, [New(INTEGER, [colour]), part, path_class])
-    return path_class
+        derived = New(_PATH_CLASS, [New(INTEGER, [colour]), part, derived])
+    return derived
 
 
 def annotation(identity: str, name: str, class_name: str, colour: int, shape: shapely.Geometry) -> New:
     roi = New(_GEOMETRY, [*_FIRST_PLANE, np.frombuffer(shapely.to_wkb(shape, byte_order=0), np.uint8)])
     body = [name, None, metadata_map({OBJECT_ID: identity}), None, child_count(0), New(BOOLEAN, [False])]
-    return New(_ANNOTATION, items=[*body, _path_class(class_name, colour), roi, _NO_PROBABILITY])
+    return New(_ANNOTATION, items=[*body, path_class(class_name, colour), roi, _NO_PROBABILITY])
 
 
 def data_file(server: str, image_type: str, stains: str, annotations: list[New]) -> bytes:
@@ -115,7 +115,7 @@ def write_detections(composer: Composer, detections: Detections, colours: list[i
     count, vertices = detections.outlines.shape[:2]
     is_classed = not (detections.classes == UNCLASSIFIED).any()
     classes = [
-        composer.share(_path_class(name, colour))
+        composer.share(path_class(name, colour))
         for name, colour in zip(detections.kind.qupath_classes, colours, strict=True)
     ]
     one, keys, false = (composer.share(value) for value in (New(INTEGER, [1]), [OBJECT_ID], New(BOOLEAN, [False])))

@@ -2,13 +2,16 @@
 
 import os
 import shutil
+from collections import Counter
+from collections.abc import Callable, Mapping
 
 import numpy as np
 
+from histolink.arrays import Array
 from histolink.errors import SlideError
 from histolink.platforms.qupath.datafile import DataFile
 from histolink.platforms.qupath.java.scan import LARGEST_STREAM
-from histolink.platforms.qupath.objects import Changes, ImageData
+from histolink.platforms.qupath.objects import DETECTION, Changes, ImageData
 from histolink.platforms.qupath.project import Entry, adjust_summary
 from histolink.platforms.qupath.safety import back_up, check_unchanged, has_data
 from histolink.results.files import flush_to_disk, replacing
@@ -30,17 +33,31 @@ class NativeStore:
         if not (os.access(entry.folder, os.W_OK) and os.access(entry.data_file, os.W_OK)):
             raise SlideError(f"{entry.data_file} is read-only")
 
-    def write(self, entry: Entry, data: ImageData, changes: Changes, colours: list[int]) -> None:
-        growth = len(changes.add.keys) - len(changes.remove)
+    def _replace(self, entry: Entry, data: ImageData, content: Callable[[], Array], growth: int) -> None:
         back_up(entry, data.digest)
         with replacing(entry.data_file) as draft:
-            draft.write_bytes(self._file.changed(changes, colours).data)
+            draft.write_bytes(content().data)
             shutil.copymode(entry.data_file, draft)
             if len(DataFile(draft.read_bytes())) != len(self._file) + growth:
                 raise SlideError("the new data file did not read back whole, so the old one was kept")
             # The slow step goes first, to leave QuPath the least time between the check and the rename.
             flush_to_disk(draft)
             check_unchanged(entry, data.digest)
+
+    def reclassify(
+        self, entry: Entry, data: ImageData, classes: Mapping[int, tuple[str, int]], ledger: str | None
+    ) -> None:
+        """`classes` are names and colours, by rows of the data that `read` last gave."""
+        self._replace(entry, data, lambda: self._file.reclassified(classes, ledger), 0)
+        hierarchy = data.hierarchy
+        rows = [row for row in classes if hierarchy.kinds[row] >= DETECTION]
+        by_class = Counter(classes[row][0] for row in rows)
+        by_class.subtract(hierarchy.class_names[hierarchy.classes[row]] for row in rows)
+        adjust_summary(entry, 0, by_class)
+
+    def write(self, entry: Entry, data: ImageData, changes: Changes, colours: list[int]) -> None:
+        growth = len(changes.add.keys) - len(changes.remove)
+        self._replace(entry, data, lambda: self._file.changed(changes, colours), growth)
         removed = np.array(data.hierarchy.class_names, object)[data.hierarchy.classes[changes.remove]]
         by_class = {
             name: int(np.count_nonzero(changes.add.classes == index) - np.count_nonzero(removed == name))

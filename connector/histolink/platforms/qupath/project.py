@@ -91,9 +91,13 @@ class Project:
         except (OSError, ValueError, KeyError, TypeError) as error:
             raise InputError(f"{self._classes} cannot be read: {error}") from error
 
+    def listed_classes(self) -> dict[str, int]:
+        """Colours by name."""
+        return self._read_classes()[1]
+
     def class_colours(self, kind: Kind = NUCLEAR) -> list[int]:
         """Of our four classes, as signed ARGB: the project's own where it has them."""
-        own = self._read_classes()[1]
+        own = self.listed_classes()
         return [own.get(name, argb(colour)) for name, colour in zip(kind.qupath_classes, kind.colours, strict=True)]
 
     def list_classes(self, colours: Mapping[str, int]) -> None:
