@@ -10,6 +10,7 @@ import numpy as np
 from common import histolink, parser
 from histolink.agreement.cells import MISSED, Notes, pair_fields
 from histolink.agreement.continuous import icc_2_1
+from histolink.agreement.software import Software
 from histolink.dataset import Field, read_dataset
 
 FITTED = 4
@@ -28,7 +29,7 @@ def measure(name: str, fields: Sequence[Field], profile: str | Path, out: Path) 
     images = (field.image_path for field in fields)
     histolink("prelabel", *images, "-o", out, "--mpp", mpp, "--marker", "ki67", "--profile", profile, "-q")
     shares = []
-    for pairing in pair_fields(out, fields, Notes()):
+    for pairing in pair_fields(Software(out), fields, Notes()):
         found, truth = pairing.partners != MISSED, pairing.labels == "positive"
         shares.append([(pairing.cells.classes[pairing.partners[found]] > 0).mean(), truth[found].mean(), truth.mean()])
     ours, *references = 100 * np.transpose(shares)

@@ -9,6 +9,7 @@ import shapely
 from cytomine_support import nuclei
 from histolink import InputError
 from histolink.agreement.cells import cell_counts
+from histolink.agreement.software import Software
 from histolink.cells import CLASSES
 from histolink.dataset import read_dataset
 from histolink.slides.synthetic import write_pyramid
@@ -30,7 +31,7 @@ def test_classes_follow_the_reference(names, points, classes, tmp_path, prelabel
     labels = names and np.array(names)[SMALL.classes]
     dataset = save_dataset(tmp_path / "set", [(SMALL, labels)] * 2, points=points)
     results = prelabel(dataset / "images" / "field1.png", "--marker", "er").folder
-    counts = cell_counts(results, dataset)
+    counts = cell_counts(Software(results), dataset)
     assert (counts.names, counts.classes) == (["field1"], classes)
     [confusion] = counts.confusion
     assert confusion[:-1].sum() == len(SMALL.classes)
@@ -56,7 +57,7 @@ def test_corrections_count_against_the_models_own_calls(reviewed, mixed, tmp_pat
     dataset = qupath("pull", person.project, "-o", tmp_path / "set").folder
 
     for results in (synced, prelabel(slide, "--marker", "er").folder):
-        counts = cell_counts(results, dataset)
+        counts = cell_counts(Software(results), dataset)
         confusion = counts.confusion.sum(axis=0)
         if reviewed == "yes":
             assert (confusion[0, 3], confusion[4, 3], np.trace(confusion)) == (1, 1, total - 2)
@@ -67,7 +68,7 @@ def test_corrections_count_against_the_models_own_calls(reviewed, mixed, tmp_pat
 
     shutil.rmtree(synced / ".histolink-cache")
     with pytest.raises(InputError, match="not the model's own calls"):
-        cell_counts(synced, dataset)
+        cell_counts(Software(synced), dataset)
 
 
 @pytest.mark.parametrize(
@@ -101,5 +102,5 @@ def test_a_cytomine_pull_is_compared_with_its_sync(site, cytomine):
     item["given"].append((site.term("Strong"), site.ann["id"]))
     site.review(site.roi, "Tumor")
     results = cytomine("sync", out=first.folder).folder
-    [confusion] = cell_counts(results, cytomine("pull").folder).confusion
+    [confusion] = cell_counts(Software(results), cytomine("pull").folder).confusion
     assert (confusion[3, 0], np.trace(confusion), confusion.sum()) == (1, total - 1, total)

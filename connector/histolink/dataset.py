@@ -14,10 +14,13 @@ from histolink.arrays import Array, Pixels
 from histolink.errors import InputError
 from histolink.tables import read_table
 
-_MANIFEST = ("name", "split", "group", "mpp", "slide", "entry", "x", "y", "marker", "reviewed")
+_MANIFEST = ("name", "split", "group", "mpp", "slide", "entry", "x", "y", "marker", "reviewed", "label")
 _MACHINE_MADE = ("machine", "other tool")
 _ORIGINS = (*_MACHINE_MADE, "reader", "reader point")
 _YES, _NO = ("true", "yes", "1"), ("false", "no", "0", "")
+
+MARKS = ("membrane", "nucleus", "other")
+"""What the values from 1 mean in `pixels/`."""
 
 _Row = dict[str, str]
 
@@ -98,6 +101,8 @@ class Field:
     """The slide's number on the platform that it was pulled from."""
     corner: tuple[float, float] | None = None
     """Where it lies on the slide, in level-0 pixels."""
+    label: str = ""
+    """The whole picture's score or count, as written."""
 
     def pixels(self) -> Pixels:
         with _opened(self.image_path) as image:
@@ -121,6 +126,16 @@ class Field:
     def labelled_area(self) -> Array:
         path = self.folder / "areas" / f"{self.name}.png"
         return self._map(path) > 0 if path.exists() else np.ones(self._shape(), bool)
+
+    @property
+    def has_marked_pixels(self) -> bool:
+        return (self.folder / "pixels" / f"{self.name}.png").exists()
+
+    def marked_pixels(self) -> Array:
+        marks = self._map(path := self.folder / "pixels" / f"{self.name}.png")
+        if marks.max() > len(MARKS):
+            raise InputError(f"{path} holds {marks.max()}: its values are 0 (unmarked), then {', '.join(MARKS)}")
+        return marks.astype(np.uint8)
 
     def deleted(self) -> Array:
         """The x, y and radius of each detection that a person removed."""
@@ -195,6 +210,7 @@ def _field(folder: Path, row: _Row, images: dict[str, list[Path]]) -> Field:
         # `pull` puts an apostrophe before a name that a spreadsheet would run as a formula.
         slide=row.get("slide", "").removeprefix("'"),
         entry=row.get("entry", ""),
+        label=row.get("label", ""),
         corner=(_number(row, "x"), _number(row, "y")) if "slide" in row and row.keys() & {"x", "y"} else None,
     )
 

@@ -10,13 +10,18 @@ from pathlib import Path
 import numpy as np
 
 from histolink.agreement import measures
-from histolink.agreement.measures import CONTINUOUS, MEASURES, NOMINAL, ORDINAL, UNNAMED, Measure
+from histolink.agreement.headings import analysed_as
+from histolink.agreement.measures import CONTINUOUS, COUNT, DENSITY, MEASURES, NOMINAL, OPEN, ORDINAL, UNNAMED, Measure
 from histolink.agreement.readings import Names, Reading, read_readings
 from histolink.agreement.software import Scored, Software, loosely
 from histolink.arrays import Array
 from histolink.errors import InputError
 
 _MOST_CLASSES, _MOST_READERS = 30, 100
+_NOT_STROMAL_TILS = (
+    "Readers' TIL percentages are not compared with histolink: stromal TILs are the share of the stroma's area that "
+    "mononuclear cells cover on H&E, while histolink counts CD3- or CD8-stained cells per mm² of a whole region."
+)
 
 _log = logging.getLogger(__name__)
 
@@ -116,11 +121,11 @@ class Table:
             key, group, scored = "\0".join(map(loosely, names)), loosely(names[coarsest]), None
             if software and (scored := software.find(names, marker)):
                 key = name = scored.name
-                marker, group = scored.row["marker"], loosely(scored.row["patient"] or "") or group
+                marker, group = marker or scored.row["marker"], loosely(scored.row["patient"] or "") or group
             elif software:
                 unmatched.append(name + f" ({marker})" * bool(marker))
                 # With no marker of its own it would join no panel.
-                markers = {record["rows"][-1]["marker"] for record in software.records}
+                markers = {record["rows"][-1]["marker"] for record in software.records.values()}
                 marker = marker or (markers.pop() if len(markers) == 1 else "?")
             self._cases.setdefault(key, Case(name, group or key, scored))
             return key, marker
@@ -128,14 +133,16 @@ class Table:
         placed, wanted = defaultdict(list), self._options.marker
         for reading in readings:
             try:
-                key, marker = place(reading.names, reading.marker or wanted or "")
+                key, marker = place(
+                    reading.names, wanted if wanted and reading.marker in ("", analysed_as(wanted)) else reading.marker
+                )
             except ValueError as error:
                 raise self._error(reading, error) from None
-            if marker != "?" and wanted in (None, marker):
+            if marker != "?" and wanted in (None, marker, analysed_as(marker)):
                 placed[marker, reading.measure].append((key, reading))
         if software:
             matched = {case.scored.record["key"] for case in self._cases.values() if case.scored}
-            keys = [record["key"] for record in software.records]
+            keys = list(software.records)
             if not matched:
                 raise InputError(
                     f"{self._path} names none of the slides, such as {keys[0]}; it names {unmatched[0]}. "
@@ -158,13 +165,17 @@ class Table:
 
     def _settle(self, marker: str, measure: str, texts: set[str]) -> str:
         """What the values are, where the heading leaves that open."""
-        if measure == "status" and marker in ("ki67", "her2"):
-            return f"{marker}_status"
+        if measure == "status":
+            return (
+                "her2_category" if marker == "her2" and measures.is_her2_category(texts) else measures.status_of(marker)
+            )
+        is_count = measure == OPEN and analysed_as(marker) == "til"
+        measure = "" if measure == OPEN else measure
         if measure or self._options.score:
             return measure or str(self._options.score)
         if self._options.scale and not self._software and None not in map(measures.number_in, texts):
             return UNNAMED
-        if found := measures.recognise(texts, marker):
+        if found := measures.recognise(texts, analysed_as(marker)) or COUNT * is_count:
             self.notes.append(
                 f"By their values, the {marker or 'unnamed'} scores were read as {found}; --score overrides that."
             )
@@ -182,6 +193,8 @@ class Table:
             try:
                 if measure == UNNAMED and text not in numbers:
                     raise ValueError("it is not a number; --scale nominal takes any text")
+                if measure in (COUNT, DENSITY) and reading.has_comma:
+                    raise ValueError("its comma may separate thousands or decimals: write it without")
                 meanings[text] = {UNNAMED: numbers[text]} if measure == UNNAMED else measures.parse(measure, text)
             except ValueError as error:
                 raise self._error(reading, f"{text!r} cannot be read as {measure}: {error}") from None
@@ -243,7 +256,11 @@ class Table:
         cases = [self._cases[key] for key in keys]
         ours = np.array([case.scored.value(name) if case.scored else np.nan for case in cases])
         lacking = (case.name for case, value in zip(cases, ours, strict=True) if case.scored and np.isnan(value))
-        _listing(self.notes, f"Results with no {name}", lacking)
+        if name == "tils" and self._software:
+            self.notes.append(_NOT_STROMAL_TILS)
+        else:
+            why = ", since a 2+ needs ISH" * (name == "her2_category")
+            _listing(self.notes, f"Results with no {name}{why}", lacking)
         panel = Panel(marker, name, measure, cases, list(readers), readings, None if np.isnan(ours).all() else ours)
         if name == "status" and not (marker != "pr" and (readings == 1).any()):
             # Readers who never write "low positive" mean it by "positive".
@@ -252,16 +269,15 @@ class Table:
         return panel
 
 
-def consensus_by_slide(results: Path, table: Path, marker: str) -> dict[str, dict[str, float]]:
+def consensus_by_slide(results: Software, table: Path, marker: str) -> dict[str, dict[str, float]]:
     """The readers' median for each whole slide of a marker, by measure and slide key."""
-    read = Table(table, Software(results), TableOptions(marker=marker))
+    read = Table(table, results, TableOptions(marker=marker))
     for note in read.notes:
         _log.warning("%s", note)
-    return {
-        panel.name: {
-            case.name: float(median)
-            for case, median in zip(panel.cases, np.nanmedian(panel.readings, axis=1), strict=True)
-            if case.scored and case.name == case.scored.record["key"]
-        }
-        for panel in read.panels
-    }
+    scores = defaultdict[str, dict[str, float]](dict)
+    for panel in read.panels:
+        for case, median in zip(panel.cases, np.nanmedian(panel.readings, axis=1).tolist(), strict=True):
+            is_whole = case.scored and case.name == case.scored.record["key"]
+            if is_whole and scores[panel.name].setdefault(case.name, median) != median:
+                raise InputError(f"{table} gives {case.name} a score for two stains: put its stain in the slide's name")
+    return dict(scores)

@@ -1,7 +1,7 @@
 """Compares the model's nuclei in a result folder with a dataset's, one by one."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple, SupportsInt
@@ -12,13 +12,15 @@ import shapely
 from pyarrow import compute, parquet
 
 from histolink.agreement.matching import match_outlines, match_points
+from histolink.agreement.software import Software
 from histolink.arrays import Array
-from histolink.cells import CLASSES, EXCLUDED, MACHINE, UNCLASSIFIED, Cells
+from histolink.cells import EXCLUDED, MACHINE, UNCLASSIFIED, Cells
 from histolink.dataset import Field, Reference, read_dataset
 from histolink.errors import InputError
+from histolink.kinds import LYMPHOCYTE, MEMBRANE, OUTLINES, Kind
 from histolink.platforms.present import POSITIVE, meaning_of
 from histolink.results.cache import NucleusCache
-from histolink.results.folder import WITHIN, Record, ResultFolder
+from histolink.results.folder import WITHIN, Record
 from histolink.results.parquet import read_cells
 
 POINT_REACH_UM = 4.0
@@ -36,6 +38,15 @@ class CellCounts(NamedTuple):
     notes: list[str]
 
 
+def meanings_of(labels: Iterable[str], kind: Kind) -> Array:
+    return np.array([meaning_of(label, kind) for label in labels], int)
+
+
+def marks_only_lymphocytes(labels: Iterable[str], kind: Kind) -> bool:
+    """People often mark the stained lymphocytes, and no other cell."""
+    return kind is LYMPHOCYTE and set(meanings_of(labels, kind).tolist()) & {0, 1} == {1}
+
+
 class Pairing(NamedTuple):
     """One field's true labels, and the model's nuclei."""
 
@@ -50,7 +61,7 @@ class Pairing(NamedTuple):
 
     @property
     def meanings(self) -> Array:
-        return np.array([meaning_of(label) for label in self.labels], int)
+        return meanings_of(self.labels, self.cells.kind)
 
 
 class Notes:
@@ -72,13 +83,6 @@ class Notes:
             more = f" and {len(names) - _NAMED} more" * (len(names) > _NAMED)
             lines.append(f"Fields {reason}: {', '.join(names[:_NAMED])}{more}.")
         return lines + [f"Labels left out {reason}: {count:,}." for reason, count in self._labels.items() if count]
-
-
-def finished_records(results: Path) -> dict[str, Record]:
-    records = ResultFolder(results).finished_records()
-    if not records:
-        raise InputError(f"{results} is not a result folder, or holds no finished slide")
-    return records
 
 
 def stored_cells(results: Path, key: str, name: str = "cells.parquet", regions: Sequence[str] | None = None) -> Cells:
@@ -105,11 +109,8 @@ def _model_nuclei(results: Path, record: Record) -> Cells | None:
     untouched = cells[cells.measurements["origin"] == MACHINE]
     if len(untouched) == len(cells) and not any("corrected" in row["flags"] for row in record["rows"]):
         return cells
-    empty = cells[np.empty(0, int)]
-    try:
-        with np.load(NucleusCache.load(results, key, "", empty).path) as archive:
-            cache = NucleusCache.load(results, key, str(archive["fingerprint"]), empty)
-    except Exception:  # A damaged archive can raise nearly anything; the caller reports the slide's fields.
+    cache = NucleusCache.load(results, key, None, cells[np.empty(0, int)])
+    if cache.covered.is_empty:
         return None
     # The cache may be left from other settings, if the last sync found the platform up to date.
     same = match_points(untouched.centres, cache.cells.centres, 0.5)
@@ -161,15 +162,19 @@ def _partners(reference: Reference, cells: Cells, mpp: float) -> Array:
     if reference.instances is not None and len(cells):
         matching = match_outlines(shapely.polygons(cells.outlines), reference.instances)
         partners[matching.reference - 1] = matching.found
-    free, points = np.setdiff1d(np.arange(len(cells)), partners), np.flatnonzero(reference.is_point)
+    # Our HER2 outlines are whole cells, which a nucleus that someone drew fills too little of.
+    is_point = partners == MISSED if cells.kind is MEMBRANE else reference.is_point
+    free, points = np.setdiff1d(np.arange(len(cells)), partners), np.flatnonzero(is_point)
     if len(free) and len(points):
         matching = match_points(cells.centres[free], reference.centres[points], POINT_REACH_UM / mpp)
         partners[points[matching.reference]] = free[matching.found]
     return partners
 
 
-def _pair(field: Field, cells: Cells, record: Record, is_slide: bool, notes: Notes) -> Pairing | None:
-    if (reference := field.reference()) is None:
+def _pair(
+    field: Field, reference: Reference | None, cells: Cells, record: Record, is_slide: bool, notes: Notes
+) -> Pairing | None:
+    if reference is None:
         notes.field(field, "left out because they have no file in labels/")
         return None
     notes.labels(np.count_nonzero(~reference.is_truth), "because they are machine-made and nobody reviewed them")
@@ -205,26 +210,44 @@ def _pair(field: Field, cells: Cells, record: Record, is_slide: bool, notes: Not
     return Pairing(field, reference.classes[counts], partners[counts], extra, cells)
 
 
-def pair_fields(results: Path, fields: Sequence[Field], notes: Notes) -> Iterator[Pairing]:
+def pair_fields(
+    results: Software,
+    fields: Sequence[Field],
+    notes: Notes,
+    reference_of: Callable[[Field], Reference | None] = Field.reference,
+    marker: str | None = None,
+) -> Iterator[Pairing]:
     """One slide's nuclei are in memory at a time. Each field that cannot be compared goes in `notes`."""
-    records = finished_records(results)
+    records = {key: own for key, own in results.records.items() if marker in (None, own["settings"]["marker"])}
     for (key, is_slide), own in _by_source(fields, records, notes).items():
-        cells = _model_nuclei(results, records[key])
+        cells = _model_nuclei(results.folder, records[key])
         for field in own:
             if cells is None:
                 reason = "the results hold corrections but not the model's own calls (run prelabel on the images)"
                 notes.field(field, f"left out because {reason}")
-            elif pairing := _pair(field, cells, records[key], is_slide, notes):
+            elif pairing := _pair(field, reference_of(field), cells, records[key], is_slide, notes):
                 yield pairing
 
 
-def _class_names(pairings: Sequence[Pairing]) -> list[str]:
+def _as_lymphocytes(pairing: Pairing) -> Pairing:
+    """Without the cells that either side takes for something else."""
+    is_ours, is_theirs = np.append(pairing.cells.classes == 1, False), pairing.meanings == 1
+    partners = pairing.partners[is_theirs]
+    extra = np.append(pairing.extra, pairing.partners[~is_theirs])
+    return pairing._replace(
+        labels=pairing.labels[is_theirs],
+        partners=np.where(is_ours[partners], partners, MISSED),
+        extra=extra[is_ours[extra]],
+    )
+
+
+def _class_names(pairings: Sequence[Pairing], kind: Kind) -> list[str]:
     meanings = np.concatenate([pairing.meanings for pairing in pairings])
     graded, positive = np.isin(meanings, (1, 2, 3)).sum(), (meanings == POSITIVE).sum()
     if not (graded or positive or 0 in meanings) or any(UNCLASSIFIED in pairing.cells.classes for pairing in pairings):
         return ["nucleus"]
     # Where both kinds of label occur, the commoner decides.
-    return list(CLASSES) if graded > positive else ["negative", "positive"]
+    return list(dict.fromkeys(kind.classes)) if graded > positive or kind is LYMPHOCYTE else ["negative", "positive"]
 
 
 def _confusion(pairing: Pairing, size: int, notes: Notes) -> Array:
@@ -243,14 +266,23 @@ def _confusion(pairing: Pairing, size: int, notes: Notes) -> Array:
     return confusion
 
 
-def cell_counts(results: Path, dataset: Path) -> CellCounts:
+def cell_counts(results: Software, dataset: Path, marker: str | None = None) -> CellCounts:
     """Count, for each field of a dataset, how the model's own calls meet the labels that people made or reviewed."""
     fields, notes = read_dataset(dataset), Notes()
     order = {field.name: number for number, field in enumerate(fields)}
-    pairings = sorted(pair_fields(results, fields, notes), key=lambda pairing: order[pairing.field.name])
+    pairings = sorted(pair_fields(results, fields, notes, marker=marker), key=lambda pairing: order[pairing.field.name])
     if not pairings:
-        raise InputError(" ".join([f"no field of {dataset} can be compared with {results}.", *notes.sentences()]))
-    classes = _class_names(pairings)
+        raise InputError(
+            " ".join([f"no field of {dataset} can be compared with {results.folder}.", *notes.sentences()])
+        )
+    kind, *others = {pairing.cells.kind for pairing in pairings} - {OUTLINES} or {OUTLINES}
+    if others:
+        raise InputError("the fields are of markers whose classes mean different things: choose one with --marker")
+    classes = _class_names(pairings, kind)
+    if len(classes) > 1 and marks_only_lymphocytes(np.concatenate([pairing.labels for pairing in pairings]), kind):
+        pairings, classes = [_as_lymphocytes(pairing) for pairing in pairings], [kind.classes[1]]
+        for pairing in pairings:
+            notes.field(pairing.field, "where only lymphocytes are labelled, so that detection is of lymphocytes alone")
     for pairing in pairings:
         if UNCLASSIFIED in pairing.cells.classes and any(pairing.labels):
             notes.field(pairing.field, "analysed without a marker, so that classes are not compared")

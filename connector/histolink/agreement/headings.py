@@ -4,6 +4,7 @@ import re
 import unicodedata
 from typing import NamedTuple
 
+from histolink.agreement.measures import COUNT, DENSITY, OPEN
 from histolink.markers.names import NUCLEAR_MARKERS, SPELLINGS
 
 # Of several columns in one role, the one with the earliest name here is used.
@@ -25,7 +26,8 @@ _SYNONYMS = {
 }
 _NEVER_SCORES = re.compile(
     r"\b(comments?|notes?|remarks?|date|time|age|sex|size|diagnosis|nodes?|stage|consensus|final|majority|diff"
-    r"|difference|agree|agreement|weak|moderate|strong|negative|neg|stroma|necrosis|cellularity|controls?|dcis|area)\b"
+    r"|difference|agree|agreement|weak|moderate|strong|negative|neg|stroma|necrosis|cellularity|controls?|dcis|area"
+    r"|[fscd]?ish)\b"
 )
 _SUMMARY = re.compile(r"total|sum|mean|average|median|sd|minimum|maximum|count|kappa|icc|consensus|final")
 _REMARK = re.compile(rf"{_SUMMARY.pattern}|batch|block|site|lab|hospital|row|index|normal|unnamed \d+")
@@ -46,6 +48,14 @@ _MEASURES = {
 }
 # ER and PR come last, since they are also initials.
 _MARKERS = {"her2": r"her ?2(?: neu)?"} | {marker: SPELLINGS[marker] for marker in reversed(NUCLEAR_MARKERS)}
+LYMPHOCYTE_STAINS = ("cd3", "cd8")
+_LYMPHOCYTES = {"cd3": r"cd ?3", "cd8": r"cd ?8", "til": r"lymphocytes?|t cells?"}
+_PER_AREA = r"(per )?((sq|square) mm|mm ?2)"
+_OF_LYMPHOCYTES = {
+    DENSITY: _PER_AREA,
+    "tils": rf"percent(age)?|pct|stromal|{_MEASURES['tils']}",
+    COUNT: r"counts?|number",
+}
 
 
 class Heading(NamedTuple):
@@ -53,6 +63,14 @@ class Heading(NamedTuple):
     measure: str
     rest: str
     """In a wide table, the reader."""
+
+
+def analysed_as(marker: str) -> str:
+    return "til" if marker in LYMPHOCYTE_STAINS else marker
+
+
+def stains_in(name: str) -> list[str]:
+    return [f"cd{number}" for number in re.findall(r"cd[ _-]?([38])(?!\d)", name.lower())]
 
 
 def words_of(heading: str) -> str:
@@ -84,8 +102,9 @@ def is_summary(case: str, reader: str) -> bool:
 
 def is_remark(heading: str) -> bool:
     """Whether it is no reader's score, as `ER % weak` and `Tumour %` are not."""
-    heading = _LEGEND.sub(" ", heading)
-    words, (marker, measure, rest) = words_of(heading), parse_heading(heading)
+    marker, measure, rest = parse_heading(heading)
+    heading = re.sub(r"(?i)(cd ?[38]) ?\+", r"\1 ", _LEGEND.sub(" ", heading))
+    words = words_of(heading)
     is_content = not marker and "pos" not in words and re.search("tumou?r|cells", words)
     if measure == "percent_positive" and (is_content or rest == "0"):
         return True
@@ -114,9 +133,30 @@ def _take(patterns: dict[str, str], words: str) -> tuple[str, str]:
     return "", words
 
 
+def _of_lymphocytes(heading: str) -> tuple[str, str, str] | None:
+    """The marker, measure and other words of a heading that is about lymphocytes."""
+    # A unit in brackets is no legend.
+    words = words_of(heading if re.search(_PER_AREA, words_of(heading)) else _LEGEND.sub(" ", heading))
+    marker, words = _take(_LYMPHOCYTES, words)
+    said = [name for name, pattern in _OF_LYMPHOCYTES.items() if _take({name: pattern}, words)[0]]
+    # "TILs" alone, and even "TIL density", are pathologists' words for the stromal percentage.
+    is_counted = COUNT in said and not re.search("percent|pct", words) and re.search(r"\bs?tils?\b|^counts?$", words)
+    if not (marker or is_counted or re.fullmatch(rf"(.*\bs?tils?\b.*|cells |density (cells )?)?{_PER_AREA}.*", words)):
+        return None
+    measure = DENSITY if DENSITY in said else COUNT if is_counted else next(iter(said), "")
+    if re.search(r"\b(hpfs?|fields?)\b", words):
+        # A count in fields of unknown size is neither of ours.
+        return marker, "", words
+    known = "|".join([*_OF_LYMPHOCYTES.values(), _LYMPHOCYTES["til"], "density"])
+    return marker, measure or (DENSITY if "density" in words else OPEN), re.sub(rf"\b(?:{known})\b", "", words)
+
+
 def parse_heading(heading: str) -> Heading:
     marker, words = _take(_MARKERS, words_of(_LEGEND.sub(" ", heading)))
-    measure, words = _take(_MEASURES, words)
+    if not marker and (found := _of_lymphocytes(heading)):
+        marker, measure, words = found
+    else:
+        measure, words = _take(_MEASURES | ({"her2_category": "category"} if marker == "her2" else {}), words)
     if measure == "allred_proportion" and "percent" in words:
         measure, words = _take({"percent_positive": "percent"}, words)
     rest = _FILLERS.sub("", words).split()

@@ -1,11 +1,15 @@
 """The kinds of score that are compared, and their values as people write them."""
 
+import math
 import re
 import unicodedata
 from typing import NamedTuple
 
 NOMINAL, ORDINAL, CONTINUOUS = SCALES = ("nominal", "ordinal", "continuous")
 UNNAMED = "score"
+COUNT, DENSITY = "lymphocytes", "lymphocytes_per_mm2"
+OPEN = "open"
+"""Of a heading such as `CD8` or a manifest's `label`, under which lymphocytes' whole numbers are counts."""
 
 
 class Measure(NamedTuple):
@@ -31,7 +35,10 @@ MEASURES = {
     "ki67_status": Measure("status", ORDINAL, {0: "low", 1: "intermediate", 2: "high"}, positive_from=2),
     "her2_score": Measure("HER2 score", ORDINAL, {0: "0", 1: "1+", 2: "2+", 3: "3+"}, positive_from=3),
     "her2_status": Measure("HER2 status", ORDINAL, {0: "negative", 1: "equivocal", 2: "positive"}, positive_from=2),
+    "her2_category": Measure("HER2 category", ORDINAL, {0: "zero", 1: "low", 2: "positive"}, positive_from=2),
     "tils": Measure("TILs", CONTINUOUS, most=100),
+    COUNT: Measure("count", CONTINUOUS, most=math.inf),
+    DENSITY: Measure("per mm²", CONTINUOUS, most=math.inf),
 }
 
 _MISSING = re.compile(
@@ -45,6 +52,19 @@ _SPELLINGS = {
 _INTENSITIES = {"none": 0, "weak": 1, "moderate": 2, "intermediate": 2, "strong": 3, "++": 2, "+++": 3}
 _NUMBER = r"(\d{1,9}(?:\.\d{1,30})?|\.\d{1,30})"
 _WIDEST_OPEN_RANGE = 25
+_HER2_WORDS = {
+    # The scores that each goes with. A 2+ is called negative, low or positive once ISH is done.
+    r"[fscd]?ish( (pos(itive)?|neg(ative)?|pending))?|(not |non ?)?amplified": {0, 1, 2, 3},
+    r"ultra ?low|null|zero": {0},
+    r"low": {1, 2},
+    r"equivocal|borderline": {2},
+    r"neg(ative)?": {0, 1, 2},
+    r"pos(itive)?": {2, 3},
+}
+
+
+def status_of(marker: str) -> str:
+    return f"{marker}_status" if marker in ("ki67", "her2") else "status"
 
 
 def tidy(text: str) -> str | None:
@@ -78,7 +98,7 @@ def _amount(text: str, most: float) -> float:
     else:
         raise ValueError("it is not a number or a range")
     if not 0 <= low <= high <= most:
-        raise ValueError(f"it must lie from 0 to {most:g}")
+        raise ValueError(f"it must lie from 0 to {most:g}" if math.isfinite(most) else "it must be 0 or more")
     return (low + high) / 2
 
 
@@ -112,12 +132,60 @@ def _code(measure: str, text: str) -> float:
     raise ValueError(f"it must be one of {', '.join(levels.values())}")
 
 
+def _her2_words(text: str) -> str:
+    text = " ".join(
+        re.sub(r"her[ -]?2(/neu)?|\b(ihc|score)\b|[()\[\],;:/]|-(?=[a-z ])|(?<=[a-z])-(?=\d)", " ", text).split()
+    )
+    return {"++": "2+", "+++": "3+"}.get(text) or _SPELLINGS.get(text, text)
+
+
+def _her2_score(text: str) -> float:
+    """A digit, with any words that go with it, as in `2+ (equivocal)`."""
+    words = _her2_words(text)
+    digit = re.search(r"(?<!\S)\+?([0-3])(\.0)? ?\+?(?!\S)", words)
+    scores, words = ({int(digit[1])}, words.replace(digit[0], " ", 1)) if digit else ({0, 1, 2, 3}, words)
+    for pattern, fitting in _HER2_WORDS.items():
+        words, count = re.subn(rf"\b({pattern})\b", "", words)
+        scores &= fitting if count else scores
+    if words.strip():
+        raise ValueError("it must be one of 0, 1+, 2+, 3+")
+    if len(scores) != 1:
+        could = " or ".join(f"{own}{'+' * bool(own)}" for own in sorted(scores))
+        raise ValueError(f"it could be {could}: write the score" if scores else "its parts contradict each other")
+    return scores.pop()
+
+
+def _her2(measure: str, text: str) -> float:
+    """A status or category is its word, or follows from a score."""
+    codes = {name: code for code, name in (MEASURES[measure].levels or {}).items()}
+    # Beside HER2-low, "negative" is what is left: 0.
+    if (words := _her2_words(text)) in codes or (words == "negative" and measure == "her2_category"):
+        return codes.get(words, 0)
+    score = _her2_score(text)
+    if measure == "her2_category" and score == 2:
+        raise ValueError("2+ is HER2-low or positive, as ISH decides: write which")
+    # A bare number is no status: 1 could be positive.
+    if measure != "her2_score" and score and number_in(text) is not None:
+        raise ValueError(f"it must be one of {', '.join(codes)}")
+    return {"her2_status": (0, 0, 1, 2), "her2_category": (0, 1, 1, 2)}.get(measure, range(4))[int(score)]
+
+
+def is_her2_category(texts: set[str]) -> bool:
+    """Whether a column says HER2-low where it would otherwise say 1+ and 2+."""
+    words = set(map(_her2_words, texts))
+    return "low" in words and not any(re.search("[12]", own) for own in words)
+
+
 def parse(measure: str, text: str) -> dict[str, float]:
     """What a tidied cell says, by measure: `5+3` is three readings. Raises ValueError with the cause."""
     if text == "negative" and (measure.startswith("allred") or measure in ("percent_positive", "h_score")):
         text = "0"
     if measure == "allred":
         return _allred(text)
+    if measure.startswith("her2"):
+        return {measure: _her2(measure, text)}
+    if measure == COUNT and re.search(r"\.(?!0$)|%", text):
+        raise ValueError(f"it must be a whole number with no separator; for densities give --score {DENSITY}")
     known = MEASURES[measure]
     return {measure: _amount(text, known.most) if known.scale == CONTINUOUS else _code(measure, text)}
 
@@ -125,7 +193,11 @@ def parse(measure: str, text: str) -> dict[str, float]:
 def recognise(texts: set[str], marker: str) -> str | None:
     """The measure that a column's values give away, if any."""
     if marker == "her2":
-        return "her2_status" if texts <= {"negative", "equivocal", "positive"} else "her2_score"
+        is_status = set(map(_her2_words, texts)) <= {"negative", "equivocal", "positive"}
+        return "her2_category" if is_her2_category(texts) else "her2_status" if is_status else "her2_score"
+    if marker == "til":
+        # Plain numbers may be counts, densities or stromal percentages.
+        return "tils" if any("%" in text for text in texts) else None
     if texts <= {"negative", "low positive", "positive"}:
         return "status"
     if marker == "ki67":

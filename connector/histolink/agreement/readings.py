@@ -7,12 +7,15 @@ from pathlib import Path
 from typing import NamedTuple
 
 from histolink.agreement.headings import is_remark, is_summary, parse_heading, roles_in, with_upper_headings, words_of
-from histolink.agreement.measures import tidy
+from histolink.agreement.measures import COUNT, OPEN, tidy
 from histolink.errors import InputError
 from histolink.tables import read_rows
 
 ONLY_READER = "pathologist"
 _IDS = ("slide", "case", "patient", "region")
+
+
+_OF_MANIFEST = {"name": "slide", "group": "patient", "marker": "marker", "label": "label"}
 
 
 class Names(NamedTuple):
@@ -33,6 +36,8 @@ class Reading(NamedTuple):
     """Empty if the table does not say."""
     text: str
     repeat: str
+    has_comma: bool
+    """As in 1,200, which `text` takes for a decimal one."""
 
 
 class _Column(NamedTuple):
@@ -52,6 +57,8 @@ def _score_columns(path: Path, header: list[str], column: str | None, notes: lis
     roles, taken = roles_in(header)
     free = [at for at, heading in enumerate(header) if at not in taken and not is_remark(heading)]
     parsed = {at: _Column(at, *parse_heading(heading)) for at, heading in enumerate(header)}
+    # Beside other scores, a bare "count" is only that of the cells that were read.
+    free = free or [at for at in parsed if parsed[at].measure == COUNT and not roles.keys() & {"value", "key"}]
     named = [parsed[at] for at in free if parsed[at].measure or parsed[at].marker]
     value = roles.get("value", roles.get("key"))
     if column is not None:
@@ -97,7 +104,13 @@ def read_readings(path: Path, column: str | None, notes: list[str]) -> Iterator[
     header, rows = with_upper_headings(sheet.header, sheet.above), sheet.rows
     if sheet.others:
         notes.append(f"Only the sheet {sheet.name} was read, and not: {', '.join(sheet.others)}.")
+    words = list(map(words_of, header))
+    if is_manifest := column is None and {"name", "group", "mpp"} <= set(words):
+        if "label" not in words:
+            raise InputError(f"{path} is a dataset's manifest with no label column: give its folder to compare cells")
+        header = [_OF_MANIFEST.get(own, "") for own in words]
     roles, columns = roles_in(header)[0], _score_columns(path, header, column, notes)
+    columns = [own._replace(measure=OPEN) for own in columns] if is_manifest else columns
     is_keyed = "key" in roles and [own.at for own in columns] == [roles.get("value")]
     tidied: dict[str, str | None] = {}
     # Among plus signs a dash is a reading, and elsewhere the lack of one.
@@ -141,6 +154,7 @@ def read_readings(path: Path, column: str | None, notes: list[str]) -> Iterator[
                 measure,
                 value,
                 cells.get("repeat", ""),
+                bool(re.search(r"(?<![\d.])[1-9]\d{0,2},\d{3}(?!\d)", text)),
             )
     if skipped:
         notes.append(f"Rows that hold no known score were not read: {', '.join(sorted(skipped))}.")

@@ -8,7 +8,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from histolink.agreement.measures import MEASURES, parse
+from histolink.agreement.headings import LYMPHOCYTE_STAINS, analysed_as, stains_in
+from histolink.agreement.measures import MEASURES, parse, status_of
 from histolink.agreement.readings import Names
 from histolink.errors import InputError
 from histolink.platforms.slides_table import comparable, spellings
@@ -23,6 +24,17 @@ def loosely(name: str) -> str:
     return re.sub(r"(?<![\d.])0+(?=\d)", "", _EXTENSION.sub("", comparable(name).strip()))
 
 
+def value_in(row: Row, marker: str, measure: str) -> float:
+    """Our score as a measure's number; NaN where there is none."""
+    if measure == "her2_category":
+        # Whether 2+ is low or positive takes ISH.
+        return {"0": 0, "1+": 1, "3+": 2}.get(row.get("her2_score") or "", np.nan)
+    value = row["status"] if measure == status_of(marker) else None if measure == "status" else row.get(measure)
+    if value is None or measure not in MEASURES:
+        return np.nan
+    return parse(measure, value)[measure] if isinstance(value, str) else float(value)
+
+
 class Scored(NamedTuple):
     folder: Path
     record: Record
@@ -33,10 +45,7 @@ class Scored(NamedTuple):
         return str(self.record["key"] + f", {self.row['region']}" * (self.row is not self.record["rows"][-1]))
 
     def value(self, measure: str) -> float:
-        value = self.row.get(measure.removeprefix("ki67_"))
-        if value is None or measure not in MEASURES or (self.row["marker"] == "ki67" and measure == "status"):
-            return np.nan
-        return parse(measure, value)[measure] if isinstance(value, str) else float(value)
+        return value_in(self.row, self.row["marker"], measure)
 
     @property
     def link(self) -> str | None:
@@ -52,13 +61,13 @@ class Scored(NamedTuple):
 
 class Software:
     def __init__(self, folder: Path) -> None:
-        self._folder = folder
-        self.records = list(ResultFolder(folder).finished_records().values())
+        self.folder = folder
+        self.records = ResultFolder(folder).finished_records()
         if not self.records or not (folder / RUN).is_file():
             raise InputError(f"{folder} is not a result folder, or holds no finished slide")
         self.stale: list[str] = json.loads((folder / RUN).read_bytes()).get("stale", [])
         self._by_name, self._by_loose_name, self._by_patient = (defaultdict[str, list[Record]](list) for _ in range(3))
-        for record in self.records:
+        for record in self.records.values():
             name = re.sub(r"~[0-9a-f]{8}$", "", record["key"])
             paths = {*spellings(Path(record["source"])), *spellings(Path(name)), comparable(record["key"])}
             for spelling in paths:
@@ -78,11 +87,14 @@ class Software:
                 *(self._by_loose_name.get(own, []) for own in stained),
             ]
         for records in candidates:
-            records = [record for record in records if marker in ("", record["rows"][-1]["marker"])]
+            records = [record for record in records if analysed_as(marker) in ("", record["rows"][-1]["marker"])]
+            if marker in LYMPHOCYTE_STAINS:
+                # Both are analysed alike, so only its name tells a CD3 slide from a CD8 one.
+                records = [record for record in records if marker in (stains_in(record["key"]) or [marker])]
             if len(records) > 1:
                 raise ValueError(f"{name!r} fits both {records[0]['key']} and {records[1]['key']}: write one of those")
             if records:
                 region = comparable(names.region or "all")
                 rows = [row for row in records[0]["rows"] if comparable(row["region"]) == region]
-                return Scored(self._folder, records[0], rows[-1]) if rows else None
+                return Scored(self.folder, records[0], rows[-1]) if rows else None
         return None

@@ -11,7 +11,7 @@ from histolink.agreement.cases import NoScoresError, Table, TableOptions
 from histolink.agreement.cell_statistics import cell_statistics
 from histolink.agreement.cells import cell_counts
 from histolink.agreement.comparison import Comparison, Statistics
-from histolink.agreement.headings import parse_heading
+from histolink.agreement.headings import analysed_as, parse_heading
 from histolink.agreement.intervals import Estimate
 from histolink.agreement.measures import MEASURES, SCALES
 from histolink.agreement.report import cases_csv, headline, render, title_of
@@ -59,8 +59,8 @@ def _options(scale: str | None, score: str | None, column: str | None, marker: s
         raise InputError(f"--scale must be one of {', '.join(SCALES)}, not {scale!r}")
     if score not in (None, *MEASURES):
         raise InputError(f"--score must be one of {', '.join(MEASURES)}, not {score!r}")
-    if marker and not (marker := parse_heading(marker).marker):
-        raise InputError("--marker must be one of er, pr, ki67, her2")
+    if marker and not (marker := "til" if marker.lower() in ("til", "tils") else parse_heading(marker).marker):
+        raise InputError("--marker must be one of er, pr, ki67, her2, til, cd3, cd8")
     return TableOptions(scale, score, column, marker)
 
 
@@ -81,6 +81,8 @@ def agree(
     options, source = _options(scale, score, column, marker), Path(inputs[-1])
     software = Software(Path(inputs[0])) if inputs[1:] else None
     notes, panels, cells = [], [], {}
+    if (source / "manifest.csv").is_file() and not (source / "labels").exists():
+        source /= "manifest.csv"
     if not source.is_dir():
         table = Table(source, software, options)
         notes, panels = table.notes, table.panels
@@ -95,7 +97,7 @@ def agree(
                 notes, panels = notes + table.notes, panels + table.panels
         if software:
             try:
-                counts = cell_counts(Path(inputs[0]), source)
+                counts = cell_counts(software, source, options.marker and analysed_as(options.marker))
             except InputError as error:
                 if not panels:
                     raise

@@ -24,4 +24,6 @@ def add_to(commands: Any) -> None:
     parser.add_argument("--scale", choices=SCALES, help="of scores that are none of the known kinds")
     parser.add_argument("--score", choices=list(MEASURES), metavar="KIND", help="of unnamed columns: %(choices)s")
     parser.add_argument("--column", metavar="HEADING", help="read only this column of scores")
-    parser.add_argument("--marker", metavar="er|pr|ki67|her2", help="only this marker, also that of unnamed columns")
+    parser.add_argument(
+        "--marker", metavar="er|pr|ki67|her2|til", help="only this marker, also that of unnamed columns"
+    )

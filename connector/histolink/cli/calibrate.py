@@ -11,7 +11,7 @@ def _run(**options: Any) -> int:
 
 
 def add_to(commands: Any) -> None:
-    parser = add_command(commands, "calibrate", "Fit the three thresholds to your readers' labels or scores.", _run)
+    parser = add_command(commands, "calibrate", "Fit a marker's settings to your readers' labels or scores.", _run)
     parser.add_argument("dataset", metavar="DATASET", help="a dataset folder, or with --scores a result folder")
     parser.add_argument("-o", "--output", required=True, metavar="PROFILE", help="the TOML file to write")
     parser.add_argument("--scores", metavar="TABLE", help="readers' scores of the slides, as for agree")

@@ -17,6 +17,7 @@ from histolink.markers.reading import Patch, Reading
 from histolink.painting import painted
 from histolink.profile import Profile
 from histolink.segment.engine import Detections
+from histolink.slides.slide import Box
 from histolink.slides.stains import DAB, HAEMATOXYLIN
 
 MPP = 0.5
@@ -176,9 +177,13 @@ def slide_class(completeness: float, intensity: float, centres: tuple[float, ...
     return None if centres is None else int(nearest_centre(np.array(completeness), np.array(intensity), centres))
 
 
+def ring_measurements(found: Detections, along: Array, scanned: Box, stained: float) -> dict[str, Array]:
+    is_seen = scanned.holds(found.outlines.reshape(-1, 2)).reshape(along.shape)
+    return along_ring(found.outlines, along, along > stained, is_seen)
+
+
 def read(patch: Patch) -> Reading:
     found, along = ellipses(patch.pixels, patch.profile, patch.mpp)
-    is_seen = patch.scanned.holds(found.outlines.reshape(-1, 2)).reshape(along.shape)
-    measurements = along_ring(found.outlines, along, along > patch.profile.membrane_stained, is_seen)
+    measurements = ring_measurements(found, along, patch.scanned, patch.profile.membrane_stained)
     measurements |= {"sharpness": np.full(len(along), np.nan), "colour": np.zeros(len(along), np.uint8)}
     return Reading(found, measurements)

@@ -20,19 +20,21 @@ class NucleusCache:
     cells: Cells
 
     @classmethod
-    def load(cls, results: Path, key: str, fingerprint: str, empty: Cells) -> "NucleusCache":
-        """A cache that is absent, damaged or from other settings is an empty one: it only saves time."""
+    def load(cls, results: Path, key: str, fingerprint: str | None, empty: Cells) -> "NucleusCache":
+        """A cache that is absent, damaged or from other settings is an empty one: it only saves time.
+
+        With no fingerprint, it is taken whatever its settings.
+        """
         path = results / ".histolink-cache" / f"{key}.npz"
         try:
             with np.load(path, allow_pickle=False) as archive:
-                if archive["fingerprint"] == fingerprint and archive["format_version"] == FORMAT_VERSION:
+                stored = str(archive["fingerprint"])
+                if fingerprint in (None, stored) and archive["format_version"] == FORMAT_VERSION:
                     columns = {name: archive[name] for name in empty.to_arrays()}
-                    return cls(
-                        path, fingerprint, shapely.from_wkb(archive["covered"].tobytes()), Cells.from_arrays(columns)
-                    )
-        except (OSError, ValueError, KeyError, EOFError, zipfile.BadZipFile):
+                    return cls(path, stored, shapely.from_wkb(archive["covered"].tobytes()), Cells.from_arrays(columns))
+        except (OSError, ValueError, KeyError, EOFError, NotImplementedError, zipfile.BadZipFile):
             pass
-        return cls(path, fingerprint, shapely.Polygon(), empty)
+        return cls(path, fingerprint or "", shapely.Polygon(), empty)
 
     def extend(self, shape: shapely.Geometry, cells: Cells) -> None:
         """Add the nuclei of a part that was not covered."""

@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -43,6 +43,10 @@ _COLUMNS = (
 
 _READINGS = ("slide", "image", "region", "reader", "score", "value")
 _DELETED = ("x", "y", "radius")
+_LINE_UM = 0.5
+
+Mark = tuple[shapely.Geometry, int]
+"""An area or line in level-0 pixels, and its value in `pixels/`."""
 
 
 class Labels(NamedTuple):
@@ -101,6 +105,19 @@ class DatasetWriter:
             (self.folder / "deleted").mkdir(exist_ok=True)
             (self.folder / "deleted" / f"{name}.csv").write_bytes(csv_bytes(_DELETED, rows))
 
+    def _write_marks(self, name: str, view: View, box: Box, marks: Sequence[Mark]) -> None:
+        """The smaller of two marks wins an overlap, as a nucleus does within a ring."""
+        shapes = shapely.transform([shape for shape, _ in marks], lambda points: points / view.scale - box[:2])
+        is_line = shapely.area(shapes) == 0
+        shapes[is_line] = shapely.buffer(shapes[is_line], max(_LINE_UM / view.mpp[0], 1.01) / 2)
+        order = np.argsort(-shapely.area(shapes), kind="stable")
+        values = np.array([0, *(marks[row][1] for row in order)], np.uint8)[
+            painted(shapes[order], (box.height, box.width))
+        ]
+        if values.any():
+            (self.folder / "pixels").mkdir(exist_ok=True)
+            _write_png(self.folder / "pixels" / f"{name}.png", values)
+
     def add_region(
         self,
         prefix: str,
@@ -109,6 +126,7 @@ class DatasetWriter:
         zone: Zone,
         labels: Labels,
         about: Mapping[str, object],
+        marks: Sequence[Mark] = (),
     ) -> int:
         """Cut a region into fields at the slide's own resolution, and return their number."""
         view, region = View(slide, mpp, min(mpp), tolerance=0.01), zone.region
@@ -139,6 +157,8 @@ class DatasetWriter:
             own = Labels(shapes[:-1], labels.classes[near], labels.origins[near], deleted)
             nuclei = self._write_labels(name, size, own, view.mpp[0])
             self._write_deleted(name, own.deleted)
+            if marks:
+                self._write_marks(name, view, box, marks)
             x, y = (view.scale * box[:2]).tolist()
             return {"name": name, "split": "none", "mpp": float(view.mpp[0]), "x": x, "y": y, "nuclei": nuclei}
 

@@ -22,6 +22,7 @@ from histolink.platforms.cytomine.record import PUSH, PushRecord
 from histolink.platforms.cytomine.server import LEGACY, Item
 from histolink.platforms.cytomine.transport import CONNECTIONS
 from histolink.platforms.ledger import DELETED, OUTDATED, PENDING, PUSHED, Ledger
+from histolink.platforms.marks import mark_of
 from histolink.platforms.outline_keys import keys_of
 from histolink.platforms.present import (
     AS_FOUND,
@@ -96,6 +97,11 @@ class Image:
         """By row, with key 0 where it is not ours."""
         self.keys = self.pushes["key"]
         self.terms = project.terms | self._renamed_terms()
+        self.marks = {
+            row: (self.shapes[row], code)
+            for row in np.flatnonzero(self.keys == 0).tolist()
+            if (code := mark_of(", ".join(self.term_names(row)), self.shapes[row], math.prod(mpp), self.kind))
+        }
 
     def _jobs_annotations(self, image: int, users: Collection[int]) -> dict[int, Item]:
         """Each job has a layer of its own, which is listed only on request, and goes when the job is deleted."""
@@ -164,6 +170,7 @@ class Image:
         is_region = (areas > self._largest_nucleus) & (self.keys == 0)
         for row in np.flatnonzero((areas > 0) & ~is_region & (self.keys == 0)).tolist():
             is_region[row] = any(map(is_ignored, self.term_names(row)))
+        is_region[list(self.marks)] = False
         return np.asarray(is_region)
 
     def regions(self, chosen: Collection[str]) -> dict[int, Region]:

@@ -20,6 +20,7 @@ from histolink.platforms.cytomine.record import PushRecord, RecordFile
 from histolink.platforms.cytomine.selection import Choice, Selection
 from histolink.platforms.cytomine.server import Item, Server
 from histolink.platforms.cytomine.transport import CONNECTIONS
+from histolink.platforms.marks import marks_in
 from histolink.platforms.present import label_of, meaning_of
 from histolink.platforms.pulling import by_review, labelled_zones, pull_into
 from histolink.platforms.reconcile import Plan
@@ -113,7 +114,7 @@ class _Pull:
         self._cell_readings += [identity | row for row in self._nucleus_readings(image, plan)]
 
         names = [", ".join(image.term_names(row)) for row in image.row_of(np.arange(len(image.present.keys))).tolist()]
-        fields = 0
+        fields, marks = 0, marks_in(plan.zoning.zones, list(image.marks.values()), identity["slide"])
         with open_image(server, info, self._mpp) as slide:
             for zone, labels in labelled_zones(plan, ledger, np.array(names, object)):
                 review = image.reviews.get(int(zone.region.id))
@@ -126,7 +127,7 @@ class _Pull:
                 about["reader"] = review and self._reader(review["reviewUser"])
                 for part, is_reviewed in by_review(plan, zone):
                     about["reviewed"] = is_reviewed
-                    fields += dataset.add_region(str(info["id"]), slide, mpp, part, labels, about)
+                    fields += dataset.add_region(str(info["id"]), slide, mpp, part, labels, about, marks)
         return f"{fields} fields, {len(plan.corrected):,} corrected nuclei"
 
     def write_cell_readings(self, folder: Path) -> None:

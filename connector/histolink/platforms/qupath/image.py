@@ -16,6 +16,7 @@ from histolink.errors import InputError, UnsuitableSlideError
 from histolink.kinds import NUCLEAR
 from histolink.markers.names import OUTLINES_ONLY, guess_marker, parse_marker
 from histolink.platforms.ledger import Ledger
+from histolink.platforms.marks import mark_of
 from histolink.platforms.outline_keys import Outlines, summarise
 from histolink.platforms.present import GRADES, LARGEST_NUCLEUS_UM2, NOT_COUNTED, Present, kind_on_platform, meaning_of
 from histolink.platforms.qupath.objects import (
@@ -108,6 +109,12 @@ class Image:
         self._largest_nucleus = LARGEST_NUCLEUS_UM2 / math.prod(mpp)
         hierarchy = data.hierarchy
         self.annotations = {row: hierarchy.describe(row) for row in np.flatnonzero(hierarchy.kinds <= CORE).tolist()}
+        self.marks = {
+            row: (self._placed(item.roi.shape), code)
+            for row, item in self.annotations.items()
+            if item.kind == ANNOTATION
+            and (code := mark_of(item.class_name, item.roi.shape, math.prod(mpp), self._kind))
+        }
         self.rows: dict[str, int] = {}
         """Of the annotations and cores, by id. One that has none, or a copy's, gets one from its place."""
         for row, item in self.annotations.items():
@@ -129,7 +136,7 @@ class Image:
         regions: list[Region] = []
         for identity, row in self.rows.items():
             item = self.annotations[row]
-            if item.roi.shape.area > 0 and not item.is_missing and not self._is_nucleus(row):
+            if item.roi.shape.area > 0 and not (item.is_missing or self._is_nucleus(row) or row in self.marks):
                 name = item.name or f"{item.class_name or 'region'} {len(regions) + 1}"
                 if any(item.roi.plane[1:]):
                     raise UnsuitableSlideError(
@@ -210,7 +217,7 @@ class Image:
         drawn = []
         for row, item in self.annotations.items():
             shape = self._placed(item.roi.shape)
-            if self._is_nucleus(row) and not (shape.is_empty or any(item.roi.plane[1:])):
+            if self._is_nucleus(row) and not (shape.is_empty or any(item.roi.plane[1:]) or row in self.marks):
                 # A point marks a nucleus only by giving it a grade; others are landmarks.
                 is_graded = meanings[row] in GRADES.values()
                 drawn += [

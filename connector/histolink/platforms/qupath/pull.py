@@ -8,6 +8,7 @@ import numpy as np
 
 from histolink.markers.names import parse_marker
 from histolink.options import AnyPath, as_classes
+from histolink.platforms.marks import marks_in
 from histolink.platforms.present import is_no_nucleus, label_of, meaning_of
 from histolink.platforms.pulling import by_review, labelled_zones, pull_into
 from histolink.platforms.qupath.features import write_features
@@ -72,6 +73,8 @@ def _pull_image(
         )
         fields = 0
         plan = image.plan(classes, reviewed=image.reviewed(entry))
+        drawn = [mark for row, mark in image.marks.items() if not any(image.annotations[row].roi.plane[1:])]
+        marks = marks_in(plan.zoning.zones, drawn, entry.name)
         for zone, labels in _zones(image, plan):
             annotation = image.annotations[image.rows[zone.region.id]]
             metadata = image.metadata_of(zone.region.id, entry)
@@ -86,7 +89,8 @@ def _pull_image(
                 "reader": metadata.get("reader"),
             }
             for part, is_reviewed in by_review(plan, zone):
-                fields += dataset.add_region(str(entry.id), slide, mpp, part, labels, about | {"reviewed": is_reviewed})
+                about["reviewed"] = is_reviewed
+                fields += dataset.add_region(str(entry.id), slide, mpp, part, labels, about, marks)
     return f"{objects}, {fields} fields"
 
 
