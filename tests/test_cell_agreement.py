@@ -43,8 +43,7 @@ def test_classes_follow_the_reference(names, points, classes, tmp_path, prelabel
 def test_corrections_count_against_the_models_own_calls(reviewed, mixed, tmp_path, qupath, prelabel, monkeypatch):
     monkeypatch.setattr("histolink.results.dataset_writer.FIELD_SIDE", 200)
     write_pyramid(slide := tmp_path / "case.tif", mixed.pixels(), 0.5)
-    metadata = {"marker": "ER", "reviewed": reviewed}
-    person = make_project(tmp_path / "project", builder(slide, (512, 512)), metadata=metadata)
+    person = make_project(tmp_path / "project", builder(slide, (512, 512)))
     person.draw("box", shapely.box(60, 40, 400, 300))
     total = int(qupath("sync", person.project).row()["cells"])
     inner = shapely.box(80, 60, 240, 220)
@@ -53,6 +52,8 @@ def test_corrections_count_against_the_models_own_calls(reviewed, mixed, tmp_pat
     )
     person.change(first, class_name="Negative")
     person.edit(remove=[second])
+    if reviewed == "yes":
+        person.mark_reviewed("box")
     synced = qupath("sync", person.project).folder
     dataset = qupath("pull", person.project, "-o", tmp_path / "set").folder
 

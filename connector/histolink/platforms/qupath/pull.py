@@ -75,7 +75,7 @@ def _pull_image(
         plan = image.plan(classes, reviewed=image.reviewed(entry))
         drawn = [mark for row, mark in image.marks.items() if not any(image.annotations[row].roi.plane[1:])]
         marks = marks_in(plan.zoning.zones, drawn, entry.name)
-        for zone, labels in _zones(image, plan):
+        for zone, labels, parts in by_review(plan, entry.name, _zones(image, plan)):
             annotation = image.annotations[image.rows[zone.region.id]]
             metadata = image.metadata_of(zone.region.id, entry)
             _add_readings(dataset, entry, zone.region.name, metadata.get("reader"), annotation.metadata)
@@ -88,7 +88,7 @@ def _pull_image(
                 else marker or entry.metadata.get("marker") or image.marker,
                 "reader": metadata.get("reader"),
             }
-            for part, is_reviewed in by_review(plan, zone):
+            for part, is_reviewed in parts:
                 about["reviewed"] = is_reviewed
                 fields += dataset.add_region(str(entry.id), slide, mpp, part, labels, about, marks)
     return f"{objects}, {fields} fields"
