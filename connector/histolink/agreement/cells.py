@@ -18,7 +18,7 @@ from histolink.cells import EXCLUDED, MACHINE, UNCLASSIFIED, Cells
 from histolink.dataset import Field, Reference, read_dataset
 from histolink.errors import InputError
 from histolink.kinds import LYMPHOCYTE, MEMBRANE, OUTLINES, Kind
-from histolink.platforms.present import POSITIVE, meaning_of
+from histolink.meanings import POSITIVE, meaning_of
 from histolink.results.cache import NucleusCache
 from histolink.results.folder import WITHIN, Record
 from histolink.results.parquet import read_cells

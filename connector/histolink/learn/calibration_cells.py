@@ -1,5 +1,6 @@
 """Each kind of marker's thresholds, and how measured cells would be classed under any values of them."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -37,7 +38,7 @@ SCALES = {
 }
 
 
-def outcomes(cells: Cells, profile: Profile) -> Array:
+def outcomes(cells: Cells, profile: Profile, predictable: Sequence[str] = ()) -> Array:
     """Each cell's class if its reading passed none of the thresholds, one, and so on, by the marker's own rule."""
     scale = SCALES[cells.kind]
     if cells.kind is LYMPHOCYTE and np.isfinite(cells.measurements["box_score"]).any():
@@ -45,7 +46,10 @@ def outcomes(cells: Cells, profile: Profile) -> Array:
     # A reading exactly on a threshold has not passed it.
     probes = [*scale.values(profile), scale.values(profile)[-1] + 1]
     return np.column_stack(
-        [classify(cells.measurements | {scale.column: np.full(len(cells), own, np.float32)}, profile) for own in probes]
+        [
+            classify(cells.measurements | {scale.column: np.full(len(cells), own, np.float32)}, profile, predictable)
+            for own in probes
+        ]
     )
 
 

@@ -11,7 +11,7 @@ from histolink.errors import InputError
 from histolink.kinds import Kind
 from histolink.learn.calibration_cells import SCALES, Readings, outcomes
 from histolink.learn.calibration_validation import grouping
-from histolink.platforms.present import POSITIVE
+from histolink.meanings import POSITIVE
 from histolink.profile import Profile
 
 FEWEST_LABELS = 5

@@ -54,7 +54,9 @@ class _Slide:
         readings = cells.measurements[SCALES[cells.kind].column]
         is_ours = (cells.measurements["origin"] == MACHINE) & ~np.isnan(readings)
         self._settled = np.bincount(cells.classes[~is_ours], minlength=len(CLASSES))[: len(CLASSES)]
-        self._readings = Readings(readings[is_ours], outcomes(cells, profile)[is_ours])
+        # What a classifier left out or graded stays so.
+        classes = outcomes(cells, profile, record["settings"].get("classes", ()))
+        self._readings = Readings(readings[is_ours], classes[is_ours])
         self.area_mm2: float = record["rows"][-1]["area_mm2"]
 
     def counts(self, candidates: Array) -> Array:
@@ -67,6 +69,10 @@ def _check_read_alike(records: Mapping[str, Record], kind: Kind, profile: Profil
     exact = [name for name in measuring(kind) if name not in _VECTORS] + ["method"] * (kind is NUCLEAR)
     stated, unstated = [name for name in _VECTORS if getattr(profile, name)], set()
     for key, record in records.items():
+        if record["settings"].get("borderline_only"):
+            raise InputError(
+                f"{key} was analysed with --borderline-only, which depends on the thresholds: run it without"
+            )
         stored = record["settings"]["profile"]
         differing = [name for name in exact if getattr(stored_profile(stored), name) != getattr(profile, name)] + [
             name for name in stated if not (stored[name] and np.allclose(stored[name], getattr(profile, name)))
