@@ -19,6 +19,9 @@ _MACHINE_MADE = ("machine", "other tool")
 _ORIGINS = (*_MACHINE_MADE, "reader", "reader point")
 _YES, _NO = ("true", "yes", "1"), ("false", "no", "0", "")
 
+MARKS = ("membrane", "nucleus", "other")
+"""What the values from 1 mean in `pixels/`."""
+
 _Row = dict[str, str]
 
 
@@ -103,6 +106,8 @@ class Field:
     is_tumour: bool = True
     corner: tuple[float, float] | None = None
     """Where it lies on the slide, in level-0 pixels."""
+    label: str = ""
+    """The whole picture's score or count, as written."""
 
     def pixels(self) -> Pixels:
         with _opened(self.image_path) as image:
@@ -126,6 +131,16 @@ class Field:
     def labelled_area(self) -> Array:
         path = self.folder / "areas" / f"{self.name}.png"
         return self._map(path) > 0 if path.exists() else np.ones(self._shape(), bool)
+
+    @property
+    def has_marked_pixels(self) -> bool:
+        return (self.folder / "pixels" / f"{self.name}.png").exists()
+
+    def marked_pixels(self) -> Array:
+        marks = self._map(path := self.folder / "pixels" / f"{self.name}.png")
+        if marks.max() > len(MARKS):
+            raise InputError(f"{path} holds {marks.max()}: its values are 0 (unmarked), then {', '.join(MARKS)}")
+        return marks.astype(np.uint8)
 
     def deleted(self) -> Array:
         """The x, y and radius of each detection that a person removed."""
@@ -210,6 +225,7 @@ def _field(folder: Path, row: _Row, images: dict[str, list[Path]]) -> Field:
         entry=row.get("entry", ""),
         region=row.get("region", "").removeprefix("'"),
         is_tumour=row.get("tumour", "yes").lower() in _YES,
+        label=row.get("label", ""),
         corner=(_number(row, "x"), _number(row, "y")) if "slide" in row and row.keys() & {"x", "y"} else None,
     )
 
@@ -225,7 +241,7 @@ def read_dataset(folder: Path) -> list[Field]:
         for name in {path.name, path.stem}:
             images.setdefault(name, []).append(path)
     fields: dict[str, Field] = {}
-    for number, row in _rows(manifest, *_MANIFEST):
+    for number, row in _rows(manifest, *_MANIFEST, "label"):
         with _at(manifest, number):
             field = _field(folder, row, images)
             if fields.setdefault(field.name, field) is not field:

@@ -1,5 +1,6 @@
 """The published HER2 method: pixel regressions for membranes and nuclei, and an ellipse for each membrane."""
 
+import math
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
@@ -12,11 +13,12 @@ from skimage.segmentation import watershed
 
 from histolink.arrays import Array, Pixels
 from histolink.cells import VERTICES
-from histolink.markers.membranes import along_ring, nearest_centre
+from histolink.markers.membranes import SOME_OF_RING, along_ring, nearest_centre
 from histolink.markers.reading import Patch, Reading
 from histolink.painting import painted
 from histolink.profile import Profile
 from histolink.segment.engine import Detections
+from histolink.slides.slide import Box
 from histolink.slides.stains import DAB, HAEMATOXYLIN
 
 MPP = 0.5
@@ -30,12 +32,12 @@ _SMALLEST_UM2 = 50 * MPP**2
 _WINDOW, _WIDE_WINDOW = 1.5, 2.5
 _BROWN_B, _AROUND = 128 + 8, 31
 _UNSEEN = 0.25
-"""A window with hardly any membrane score above this has missed the membrane, if there is one."""
+"""An ellipse with hardly any membrane score above this has missed the membrane, if there is one."""
 _MOST_SAMPLES = 100_000
 _WELL_FITTED = 0.85
 """The IoU of a region and its ellipse, below which it is a clump."""
 _THRESHOLDS = np.arange(0.9, 0, -0.05)
-_ANGLES = np.linspace(0, 2 * np.pi, VERTICES, endpoint=False)
+_CIRCLE = np.exp(2j * np.pi * np.arange(VERTICES) / VERTICES)
 
 _Ellipse = tuple[tuple[float, float], tuple[float, float], float]
 
@@ -138,44 +140,58 @@ def _nuclei(scores: Array, mpp: float) -> Iterator[tuple[Array, Array]]:
                     yield ndimage.binary_fill_holes(part[y : y + rows, x : x + columns]), np.array([left + x, top + y])
 
 
-def _membrane_ellipse(membrane: Array, nucleus: Array, corner: Array) -> _Ellipse:
-    """By least squares through the strongest pixels of the window. With none, it lies midway to the window's edge."""
+def _rim(ellipse: _Ellipse) -> Array:
+    centre, axes, angle = ellipse
+    rim = (axes[0] * _CIRCLE.real + 1j * axes[1] * _CIRCLE.imag) / 2 * np.exp(1j * np.radians(angle))
+    return np.column_stack([rim.real + centre[0], rim.imag + centre[1]])
+
+
+def _along(membrane: Array, rim: Array) -> Array:
+    return np.asarray(ndimage.map_coordinates(membrane, rim.T[::-1], order=1, mode="nearest"))
+
+
+def _fitted(membrane: Array, nucleus: Array, corner: Array, own: _Ellipse, widening: float) -> _Ellipse | None:
+    """By least squares through the strongest pixels of the window. `own` is the nucleus's ellipse."""
     size = np.array(nucleus.shape[::-1])
-    for widening in (_WINDOW, _WIDE_WINDOW):
-        margin = np.ceil(size * (widening - 1) / 2).astype(int)
-        (left, top), (right, bottom) = np.maximum(corner - margin, 0), corner + size + margin
-        window = membrane[top:bottom, left:right].copy()
-        window[corner[1] - top :, corner[0] - left :][: size[1], : size[0]][nucleus] = 0
-        if np.count_nonzero(window > _UNSEEN) >= size.sum():
-            break
-    (x, y), axes, angle = _ellipse_of(nucleus)
-    middle, enough = np.add(corner, (x, y)), min(2 * size.sum(), window.size)
+    margin = np.ceil(size * (widening - 1) / 2).astype(int)
+    (left, top), (right, bottom) = np.maximum(corner - margin, 0), corner + size + margin
+    window = membrane[top:bottom, left:right].copy()
+    window[corner[1] - top :, corner[0] - left :][: size[1], : size[0]][nucleus] = 0
+    enough = min(2 * size.sum(), window.size)
     reached = _THRESHOLDS[np.partition(window.ravel(), -enough)[-enough] >= _THRESHOLDS]
-    if len(reached):
-        points = (np.argwhere(window >= reached[0])[:, ::-1] + (left, top)).astype(np.float32)
-        (fit_x, fit_y), (short, long), turn = cv2.fitEllipseDirect(points)
-        # A fit to a short arc can lie anywhere; the membrane must go round its nucleus.
-        is_around = np.hypot(fit_x - middle[0], fit_y - middle[1]) < min(short, long) / 3
-        if is_around and min(short, long) >= 0.8 * axes[0] and max(short, long) <= widening * np.hypot(*size):
-            return (fit_x, fit_y), (short, long), turn
-    return (middle[0], middle[1]), (axes[0] * (1 + _WINDOW) / 2, axes[1] * (1 + _WINDOW) / 2), angle
+    if not len(reached):
+        return None
+    points = (np.argwhere(window >= reached[0])[:, ::-1] + (left, top)).astype(np.float32)
+    (x, y), (short, long), turn = cv2.fitEllipseDirect(points)
+    # A fit to a short arc can lie anywhere; the membrane must go round its nucleus.
+    is_around = math.dist((x, y), own[0]) < min(short, long) / 3
+    is_sized = min(short, long) >= 0.8 * own[1][0] and max(short, long) <= widening * np.hypot(*size)
+    return ((x, y), (short, long), turn) if is_around and is_sized else None
+
+
+def _membrane_rim(membrane: Array, nucleus: Array, corner: Array) -> Array:
+    """Where no ellipse fits, it lies midway to the window's edge."""
+    (x, y), axes, angle = _ellipse_of(nucleus)
+    own, halfway = ((x + corner[0], y + corner[1]), axes, angle), (1 + _WINDOW) / 2
+    rim = _rim(
+        _fitted(membrane, nucleus, corner, own, _WINDOW) or (own[0], (axes[0] * halfway, axes[1] * halfway), angle)
+    )
+    if (seen := np.mean(_along(membrane, rim) > _UNSEEN)) < SOME_OF_RING:
+        wide = _fitted(membrane, nucleus, corner, own, _WIDE_WINDOW)
+        if wide and np.mean(_along(membrane, _rim(wide)) > _UNSEEN) > seen + SOME_OF_RING:
+            return _rim(wide)
+    return rim
 
 
 def ellipses(pixels: Pixels, profile: Profile, mpp: float) -> tuple[Detections, Array]:
     """Each cell's ellipse, and the membrane score at its vertices."""
     membrane, scores = _scores(pixels, profile)
-    fits = [_membrane_ellipse(membrane, *nucleus) for nucleus in _nuclei(scores, mpp)]
-    if not fits:
+    rims = [_membrane_rim(membrane, *nucleus) for nucleus in _nuclei(scores, mpp)]
+    if not rims:
         return Detections.none(scores), np.empty((0, VERTICES), np.float32)
-    centres, axes, angles = (np.array(own, float) for own in zip(*fits, strict=True))
-    rims = (
-        (axes[:, :1] * np.cos(_ANGLES) + 1j * axes[:, 1:] * np.sin(_ANGLES))
-        / 2
-        * np.exp(1j * np.radians(angles))[:, None]
-    )
-    outlines = centres[:, None] + np.stack([rims.real, rims.imag], axis=2)
-    along = ndimage.map_coordinates(membrane, np.moveaxis(outlines[..., ::-1], 2, 0), order=1, mode="nearest")
-    return Detections(centres + 0.5, outlines + 0.5, np.full(len(fits), np.nan, np.float32), scores), along
+    outlines = np.array(rims)
+    centres, along = outlines.mean(axis=1), _along(membrane, outlines.reshape(-1, 2)).reshape(-1, VERTICES)
+    return Detections(centres + 0.5, outlines + 0.5, np.full(len(rims), np.nan, np.float32), scores), along
 
 
 def slide_class(completeness: float, intensity: float, centres: tuple[float, ...] | None) -> int | None:
@@ -185,9 +201,13 @@ def slide_class(completeness: float, intensity: float, centres: tuple[float, ...
     return None if centres is None else int(nearest_centre(np.array(completeness), np.array(intensity), centres))
 
 
+def ring_measurements(found: Detections, along: Array, scanned: Box, stained: float) -> dict[str, Array]:
+    is_seen = scanned.holds(found.outlines.reshape(-1, 2)).reshape(along.shape)
+    return along_ring(found.outlines, along, along > stained, is_seen)
+
+
 def read(patch: Patch) -> Reading:
     found, along = ellipses(patch.pixels, patch.profile, patch.mpp)
-    is_seen = patch.scanned.holds(found.outlines.reshape(-1, 2)).reshape(along.shape)
-    measurements = along_ring(found.outlines, along, along > patch.profile.membrane_stained, is_seen)
+    measurements = ring_measurements(found, along, patch.scanned, patch.profile.membrane_stained)
     measurements |= {"sharpness": np.full(len(along), np.nan), "colour": np.zeros(len(along), np.uint8)}
     return Reading(found, measurements)

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from histolink.errors import InputError, SlideError
 from histolink.kinds import LYMPHOCYTE, Colour, Kind
-from histolink.platforms.present import POSITIVE, meaning_of
+from histolink.meanings import POSITIVE, meaning_of
 from histolink.platforms.slides_table import comparable
 from histolink.runs import Run
 

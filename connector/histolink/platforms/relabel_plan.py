@@ -12,10 +12,10 @@ import shapely
 from histolink.arrays import Array
 from histolink.cells import DOT_UM, EXCLUDED, UNCLASSIFIED
 from histolink.kinds import Kind
+from histolink.meanings import NOT_COUNTED, POSITIVE, is_no_nucleus, label_of, meaning_of
 from histolink.platforms.corrections import drawn_over
 from histolink.platforms.ledger import DELETED, ENTRY, Ledger
 from histolink.platforms.outline_keys import Outlines, keys_of, summarise
-from histolink.platforms.present import NOT_COUNTED, POSITIVE, is_no_nucleus, label_of, meaning_of
 from histolink.platforms.reconcile import Plan
 from histolink.platforms.relabel import NOT_A_NUCLEUS, Relabel
 

@@ -10,7 +10,7 @@ import pyarrow as pa
 import shapely
 from pyarrow import parquet
 
-from histolink.agreement.cells import finished_records
+from histolink.agreement.software import Software
 from histolink.arrays import Array
 from histolink.cells import EXCLUDED, Cells
 from histolink.errors import InputError
@@ -75,7 +75,7 @@ class Borderline(Queue):
 
     def __init__(self, folder: Path, slides: Sequence[Path], *, everything: bool) -> None:
         self.records = {
-            key: own for key, own in finished_records(folder).items() if own["settings"]["marker"] != OUTLINES_ONLY
+            key: own for key, own in Software(folder).records.items() if own["settings"]["marker"] != OUTLINES_ONLY
         }
         if not self.records:
             raise InputError(f"no slide in {folder} has classes to review: prelabel or sync with --marker")

@@ -10,6 +10,7 @@ import shapely
 
 from histolink.errors import InputError
 from histolink.markers.names import guess_marker
+from histolink.meanings import AS_FOUND, POSITIVE, label_of, meaning_of
 from histolink.platforms.cytomine.credentials import Login, credentials_from
 from histolink.platforms.cytomine.image import Image, terms_by_user
 from histolink.platforms.cytomine.metadata import Owner
@@ -17,7 +18,6 @@ from histolink.platforms.cytomine.pixels import stated_mpp
 from histolink.platforms.cytomine.project import Project, image_name
 from histolink.platforms.cytomine.record import RecordFile
 from histolink.platforms.cytomine.server import Item, Server
-from histolink.platforms.present import AS_FOUND, POSITIVE, label_of, meaning_of
 from histolink.platforms.reconcile import Plan
 from histolink.platforms.relabel import Relabel, relabel_each, spelled
 from histolink.platforms.relabel_plan import IDLE, Mark, RelabelPlan, roles_in

@@ -11,9 +11,10 @@ from shapely.affinity import translate
 from histolink.arrays import Array
 from histolink.errors import SlideError
 from histolink.kinds import Kind
+from histolink.meanings import label_of, meaning_of
 from histolink.options import AnyPath
 from histolink.platforms.corrections import pairs_within
-from histolink.platforms.present import LARGEST_NUCLEUS_UM2, label_of, meaning_of
+from histolink.platforms.present import LARGEST_NUCLEUS_UM2
 from histolink.platforms.qupath.image import Image, marker_of
 from histolink.platforms.qupath.locate import Locator, file_name, open_entry
 from histolink.platforms.qupath.native_store import NativeStore
