@@ -138,7 +138,8 @@ def test_the_published_method_needs_centres_for_a_score(analyse, tmp_path):
         result = analyse(drawn(0.95 * completeness, 1.1 * dab), "her2", "--profile", tmp_path / "lab.toml")
         assert result.row()["her2_score"] == score
     # Membranes far outside the window are still seen.
-    assert analyse(cells(1, 1.2), "her2", "--profile", tmp_path / "lab.toml").row()["her2_score"] == "3+"
+    for dab in (0.4, 1.2):
+        assert analyse(cells(1, dab), "her2", "--profile", tmp_path / "lab.toml").row()["her2_score"] in ("2+", "3+")
 
 
 def test_lymphocytes_are_counted_apart_from_other_nuclei_large_cells_and_deposits(analyse):

@@ -63,7 +63,10 @@ def stored(folder, table="standing"):
 
 @pytest.fixture
 def audited(tmp_path):
+    """Fifteen nuclei are flagged."""
     dataset, _ = mislabelled(tmp_path / "data")
+    for path in (dataset / "classes").iterdir():
+        path.write_text(path.read_text().replace("weak", "negative").replace("moderate", "strong"))
     return histolink.revalidate(dataset, tmp_path / "out", panel="linear,forest").output
 
 
@@ -168,12 +171,17 @@ def test_export_makes_a_corrected_copy(points, tmp_path, command):
     out, before = histolink.revalidate(dataset, tmp_path / "out", panel="linear").output, snapshot(dataset)
     assert "nobody has reviewed" in command("review", out, "--export", tmp_path / "new", status=2).err
     queue = Revalidated(out, None, everything=False)
-    decide(out, queue, {rank: queue.evidence(rank)["majority"]["label"] for rank in range(15)} | {0: "not a nucleus"})
+    decide(out, queue, {rank: queue.evidence(rank)["majority"]["label"] for rank in range(10)} | {0: "not a nucleus"})
     decide(out, queue, {1: queue.item(1).label}, "Ben")
     assert "evenly split over 1" in command("review", out, "--export", tmp_path / "new").err
     assert snapshot(dataset) == before
-    again = histolink.revalidate(tmp_path / "new", tmp_path / "again", panel="linear")
-    assert (again.flagged, again.nuclei) == (1, sum(len(own.reference().ids) for own in read_dataset(dataset)) - 1)
+    old, new = (
+        Counter(name for own in read_dataset(path) for name in own.reference().classes)
+        for path in (dataset, tmp_path / "new")
+    )
+    old.subtract(queue.item(rank).label for rank in (0, *range(2, 10)))
+    assert new == old + Counter(queue.evidence(rank)["majority"]["label"] for rank in range(2, 10))
+    assert (tmp_path / "new" / "deleted").exists() != points
     with (tmp_path / "new" / "label_scores.csv").open(encoding="utf-8") as lines:
         assert any(row["percent_positive"] != row["percent_positive_before"] for row in csv.DictReader(lines))
 

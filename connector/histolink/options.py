@@ -70,7 +70,7 @@ class Options:
         ):
             raise InputError("--borderline-only needs a --classifier whose classes are all grades")
         self.settings = Settings(
-            classifier=classifier and (str(folder), classifier.digest),
+            classifier=(str(folder), classifier.digest) if classifier else None,
             classes=classifier.classes if classifier else (),
             borderline_only=borderline_only,
             mpp=None if (mpp := given.get("mpp")) is None else parse_mpp(mpp),

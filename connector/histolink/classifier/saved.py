@@ -17,7 +17,10 @@ FORMAT_VERSION = 1
 SETTINGS = "classifier.json"
 
 _BATCH = 256
-_BLANKS = {"measurements": np.zeros(MEASUREMENTS, np.float32), "crops": np.zeros((SIDE, SIDE, 3), np.uint8)}
+_BLANKS: dict[str, Array] = {
+    "measurements": np.zeros(MEASUREMENTS, np.float32),
+    "crops": np.zeros((SIDE, SIDE, 3), np.uint8),
+}
 
 
 def model_file(number: int) -> str:
@@ -43,7 +46,7 @@ class Classifier:
             self.digest = digest_of(settings, *files)
             self._networks = [Network(path, _BLANKS[own], 1) for path, own in zip(files, self._takes, strict=True)]
             self._stack = np.array(settings["stack"], float) if settings["stack"] else None
-            blank = self.probabilities(Inputs(*(own[None] for own in _BLANKS.values()), np.zeros(1)))
+            blank = self.probabilities(Inputs(_BLANKS["measurements"][None], _BLANKS["crops"][None], np.zeros(1)))
             if blank.shape != (1, len(self.classes)) or not np.isfinite(blank).all():
                 raise ValueError("its models do not fit its classes")
 

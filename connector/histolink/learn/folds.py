@@ -26,4 +26,4 @@ def assign_folds(labels: Array, groups: Array | None, count: int, seed: int) -> 
         parts = StratifiedGroupKFold(count).split(labels, labels, rng.permutation(numbers.max() + 1)[numbers])
         for fold, (_, rows) in enumerate(parts):
             folds[rows] = fold
-    return np.unique(folds, return_inverse=True)[1]
+    return np.asarray(np.unique(folds, return_inverse=True)[1])

@@ -24,7 +24,7 @@ class Backbone(nn.Module):
             self.network = timm.create_model(name, pretrained=pretrained, num_classes=0)
         except Exception as error:  # The hub's client and timm each have errors of their own.
             raise InputError(f"{name} could not be loaded: {str(error).strip().splitlines()[0]}") from error
-        settings = timm.data.resolve_model_data_config(self.network)  # type: ignore[attr-defined]
+        settings = timm.data.resolve_model_data_config(self.network)  # type: ignore[attr-defined, no-untyped-call]
         for own, theirs in (("mean", "mean"), ("spread", "std")):
             self.register_buffer(own, 255 * torch.tensor(settings[theirs])[:, None, None])
 

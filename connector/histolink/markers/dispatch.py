@@ -58,7 +58,9 @@ def deciding(kind: Kind, profile: Profile) -> dict[str, tuple[float, ...]]:
             "stained_intensity": profile.membrane_thresholds,
             "completeness": (membranes.SOME_OF_RING, profile.membrane_complete),
         }
-    return {NUCLEAR: {"dab": profile.thresholds}, LYMPHOCYTE: {"ring_dab": (profile.lymphocyte_dab,)}}.get(kind, {})
+    if kind is LYMPHOCYTE:
+        return {"ring_dab": (profile.lymphocyte_dab,)}
+    return {"dab": profile.thresholds} if kind is NUCLEAR else {}
 
 
 def distance_from_cut(measurements: dict[str, Array], profile: Profile) -> Array:

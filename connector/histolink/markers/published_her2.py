@@ -32,7 +32,7 @@ _SMALLEST_UM2 = 50 * MPP**2
 _WINDOW, _WIDE_WINDOW = 1.5, 2.5
 _BROWN_B, _AROUND = 128 + 8, 31
 _UNSEEN = 0.25
-"""An ellipse with hardly any membrane score above this has missed the membrane, if there is one."""
+"""Where the membrane score is no higher, an ellipse has missed the membrane, if there is one."""
 _MOST_SAMPLES = 100_000
 _WELL_FITTED = 0.85
 """The IoU of a region and its ellipse, below which it is a clump."""
@@ -176,7 +176,7 @@ def _membrane_rim(membrane: Array, nucleus: Array, corner: Array) -> Array:
     rim = _rim(
         _fitted(membrane, nucleus, corner, own, _WINDOW) or (own[0], (axes[0] * halfway, axes[1] * halfway), angle)
     )
-    if (seen := np.mean(_along(membrane, rim) > _UNSEEN)) < SOME_OF_RING:
+    if (seen := np.mean(_along(membrane, rim) > _UNSEEN)) < 1 - SOME_OF_RING:
         wide = _fitted(membrane, nucleus, corner, own, _WIDE_WINDOW)
         if wide and np.mean(_along(membrane, _rim(wide)) > _UNSEEN) > seen + SOME_OF_RING:
             return _rim(wide)

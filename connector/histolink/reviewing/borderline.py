@@ -102,7 +102,7 @@ class Borderline(Queue):
 
     def evidence(self, rank: int) -> dict[str, Any]:
         (record, cells, *_), row = self._parts[self._places[rank, 0]], self._places[rank, 1]
-        scales = [
+        scales: list[dict[str, Any]] = [
             {"name": name, "value": float(cells.measurements[name][row]), "cuts": cuts}
             for name, cuts in deciding(cells.kind, stored_profile(record["settings"]["profile"])).items()
         ]

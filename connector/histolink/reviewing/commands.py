@@ -67,7 +67,7 @@ def review(
     It prints a link for each reviewer. The options are those of `histolink review`.
     """
     with needing("review", "review"):
-        import waitress
+        from waitress.server import create_server
 
         from histolink.reviewing.server import create_app
     folder, names = Path(folder), [name.strip() for name in as_classes(reviewers)] or [getpass.getuser()]
@@ -94,7 +94,7 @@ def review(
         # Not through the log, which a program may keep, and -q silences.
         print(f"{len(queue.keys):,} nuclei to review. Each decision is saved at once; Ctrl+C stops.{links}", flush=True)
         logging.getLogger("waitress.queue").setLevel(logging.ERROR)
-        waitress.create_server(app, sockets=[listener], threads=8, max_request_body_size=1 << 16).run()
+        create_server(app, sockets=[listener], threads=8, max_request_body_size=1 << 16).run()
 
 
 def _verdicts(folder: Path) -> dict[str, Verdict]:

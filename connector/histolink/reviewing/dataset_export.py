@@ -5,6 +5,7 @@ from collections import Counter, defaultdict
 from collections.abc import Mapping
 from dataclasses import asdict
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from PIL import Image
@@ -68,7 +69,9 @@ def _scores(dataset: Path) -> dict[tuple[str, str], dict[str, object]]:
             marker = ""
         # With no marker, or with positives that have no grade, there is only a percentage.
         is_scored = marker in (*NUCLEAR_MARKERS, "her2") and is_tumour and not counts[POSITIVE]
-        named = {name: counts[grade] + counts[POSITIVE] * (grade == 1) for grade, name in enumerate(NUCLEAR.classes)}
+        named: dict[str, Any] = {
+            name: counts[grade] + counts[POSITIVE] * (grade == 1) for grade, name in enumerate(NUCLEAR.classes)
+        }
         score = asdict(score_counts(**named, marker=marker if is_scored else "er", tumour=is_scored))
         scores[slide, region] = {name: score[name] for name in _SCORES}
     return scores

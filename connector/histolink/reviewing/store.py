@@ -108,8 +108,8 @@ class Store:
     def verdicts(self) -> tuple[dict[str, Verdict], list[str]]:
         """The commonest decision on each nucleus; and the nuclei over which reviewers are evenly split."""
         by_nucleus = defaultdict(list)
-        for reviewer, own in self.standing().items():
-            for decision in own.values():
+        for reviewer, decisions in self.standing().items():
+            for decision in decisions.values():
                 by_nucleus[decision.nucleus].append((reviewer, decision))
         verdicts, split = {}, []
         for nucleus, own in by_nucleus.items():

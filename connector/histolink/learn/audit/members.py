@@ -74,8 +74,11 @@ class Member(Protocol):
 
 
 def logistic(inputs: Array, labels: Array, strength: float = 1.0) -> Any:
+    scaler = StandardScaler().fit(inputs)
+    # A column that hardly varies here would be blown up, and then swamp the rest on the next slide.
+    scaler.scale_ = np.maximum(scaler.scale_, np.median(scaler.scale_))
     with warnings.catch_warnings(action="ignore"):
-        return make_pipeline(StandardScaler(), LogisticRegression(C=strength, max_iter=100)).fit(inputs, labels)
+        return make_pipeline(scaler, LogisticRegression(C=strength, max_iter=100).fit(scaler.transform(inputs), labels))
 
 
 def as_linear(fitted: Any) -> Array:

@@ -184,7 +184,7 @@ def revalidate(
         stack = stacked(voters, labels, assigned) if voters[1:] else None
         votes, opinions = votes_of(voters, stack, labels), [*voters, *filter(None, [stack])]
         compared = [*opinions, *filter(None, [outputs.by_thresholds(nuclei, classes, thresholds)])]
-        summary = identity | {
+        summary: dict[str, Any] = identity | {
             "classes": classes,
             "nuclei": len(labels),
             "flagged": int(votes.is_flagged.sum()),
