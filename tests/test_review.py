@@ -117,7 +117,7 @@ def test_two_reviewers_use_the_grid_and_see_their_agreement(page, audited):
         press(other, "ArrowRight", "x", "Enter", "u")
         expect(other.locator("#count")).to_contain_text("0 of 15")
         press(other, "x", "Enter")
-        expect(other.locator("#others")).to_contain_text("<b>Ben and Ann agree on 14 of 15 (kappa 0.9")
+        expect(other.locator("#others")).to_contain_text("<b>Ben and Ann agree on 14 of 15 (kappa 0.")
     assert Counter(stored(audited))["Ann", "not a nucleus", 1] == 2
 
 

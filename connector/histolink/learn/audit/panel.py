@@ -93,9 +93,9 @@ class Votes(NamedTuple):
     """From 0 to 1: how little the models believe the label."""
 
 
-def votes_of(voters: Sequence[Opinion], stack: Opinion | None, labels: Array) -> Votes:
+def votes_of(voters: Sequence[Opinion], labels: Array) -> Votes:
     each = np.stack([opinion.probabilities for opinion in voters])
-    is_wrong, belief = each.argmax(axis=2) != labels, each.mean(axis=0)
-    if stack is not None:
-        belief = (belief + stack.probabilities) / 2
-    return Votes(is_wrong, 2 * is_wrong.sum(axis=0) > len(voters), 1 - belief[np.arange(len(labels)), labels])
+    is_wrong, doubts = each.argmax(axis=2) != labels, 1 - each[:, np.arange(len(labels)), labels]
+    # Every vote counts alike, but the ranking listens most to the models with the best Brier scores.
+    weights = (np.mean(doubts**2, axis=1, dtype=float) + 1e-3) ** -4
+    return Votes(is_wrong, 2 * is_wrong.sum(axis=0) > len(voters), np.average(doubts, axis=0, weights=weights))
