@@ -82,6 +82,7 @@ function render() {
   else if (nucleus) renderSingle(nucleus);
   const labels = nucleus ? [...nucleus.choices.entries(), ["x", NOT_A_NUCLEUS]] : [];
   $("choices").replaceChildren(...labels.map(([key, label]) => choice(String(key), label, nucleus)));
+  $("accept").hidden = !evidence(nucleus ?? {})?.majority;
   $("keep").hidden = !nucleus;
   $("keep").lastChild.textContent = isGrid ? `Confirm all ${shown.length} as shown` : `Keep ${nucleus && standing(nucleus)}`;
   $("grid-switch").setAttribute("aria-pressed", isGrid);
@@ -144,6 +145,12 @@ async function choose(label) {
   await save().finally(() => delete nucleus.pending);
 }
 
+async function takePanels() {
+  if (!evidence(shown[0] ?? {})?.majority) return;
+  if (!isGrid) return choose(shown[0].evidence.majority.label);
+  for (const nucleus of shown) nucleus.pending ??= nucleus.evidence.majority.label;
+}
+
 async function move(step) {
   if (isGrid && shown.length) return (selected = Math.min(Math.max(selected + step, 0), shown.length - 1));
   const rank = shown.length ? lastRank + Math.sign(step) : lastRank;
@@ -177,6 +184,7 @@ const ACTIONS = {
   arrowup: () => isGrid && move(-columns()),
   enter: () => shown.length && save(),
   x: () => shown.length && choose(NOT_A_NUCLEUS),
+  a: takePanels,
   u: undo,
   g: switchGrid,
   b: () => (sessionStorage.blind = isBlind = session.blind || !isBlind),
