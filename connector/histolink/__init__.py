@@ -14,6 +14,8 @@ if TYPE_CHECKING:
     from histolink.learn.evaluation import Evaluation, evaluate
     from histolink.learn.stardist_export import export
     from histolink.learn.training import Training, train
+    from histolink.outcome.survival.prediction import SurvivalCurves, prognose_predict
+    from histolink.outcome.survival.study import Prognosis, prognose_fit
     from histolink.platforms.cytomine.check import cytomine_check
     from histolink.platforms.cytomine.pull import cytomine_pull
     from histolink.platforms.cytomine.sync import cytomine_sync
@@ -33,10 +35,12 @@ __all__ = [
     "HistolinkError",
     "InputError",
     "Profile",
+    "Prognosis",
     "Revalidation",
     "Run",
     "Score",
     "SlideError",
+    "SurvivalCurves",
     "Training",
     "agree",
     "calibrate",
@@ -48,6 +52,8 @@ __all__ = [
     "evaluate",
     "export",
     "prelabel",
+    "prognose_fit",
+    "prognose_predict",
     "qupath_create",
     "qupath_pull",
     "qupath_push",
@@ -77,6 +83,10 @@ _HOMES = {
     "review_export": "reviewing.commands",
     "qupath_push": "reviewing.commands",
     "cytomine_push": "reviewing.commands",
+    "Prognosis": "outcome.survival.study",
+    "prognose_fit": "outcome.survival.study",
+    "SurvivalCurves": "outcome.survival.prediction",
+    "prognose_predict": "outcome.survival.prediction",
     "calibrate": "learn.calibration",
     "Profile": "profile",
     "Run": "runs",

@@ -2,7 +2,7 @@
 
 import os
 import platform
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from pathlib import Path
 from typing import Any, TypeAlias, TypedDict, Unpack
 
@@ -50,6 +50,12 @@ def as_paths(paths: AnyPath | Iterable[AnyPath]) -> list[Path]:
 
 def as_classes(names: str | Sequence[str]) -> tuple[str, ...]:
     return (names,) if isinstance(names, str) else tuple(names)
+
+
+def as_names(given: str | Sequence[str], whole: Collection[str] = ()) -> list[str]:
+    """Each may be a list with commas, unless it is among the names that stay `whole`."""
+    parts = (part for own in as_classes(given) for part in ([own] if own in whole else own.split(",")))
+    return [part.strip() for part in parts if part.strip()]
 
 
 class Options:

@@ -30,9 +30,9 @@ def area_bar(label: str | None, pixels: int, pixel_mm2: float) -> Any:
     )
 
 
-def slide_bar(slides: Sequence[_Item], *, shown: bool) -> Iterable[_Item]:
-    """On a terminal only: a log has a line for each slide anyway."""
+def counted(items: Sequence[_Item], unit: str, *, shown: bool) -> Iterable[_Item]:
+    """On a terminal only: a log has lines of its own."""
     bar: Iterable[_Item] = tqdm(
-        slides, "slides", unit="slide", leave=False, disable=None if shown and slides[1:] else True
+        items, f"{unit}s", unit=unit, leave=False, disable=None if shown and items[1:] else True
     )
     return bar

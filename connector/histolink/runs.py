@@ -12,7 +12,7 @@ from pathlib import Path
 
 from histolink.errors import HistolinkError
 from histolink.markers.names import LABELS
-from histolink.progress import slide_bar
+from histolink.progress import counted
 from histolink.results.files import csv_bytes
 from histolink.results.folder import FIGURES, Record, ResultFolder, Source
 from histolink.results.report import MOST_SLIDES_IN_DETAIL, percent_text, render_report
@@ -135,7 +135,7 @@ def run_slides(
     with ResultFolder(output) as results:
         keys = results.assign_keys(sources)
         previous = results.begin(description)
-        for source in slide_bar(sources, shown=progress):
+        for source in counted(sources, "slide", shown=progress):
             run.attempt(keys[source], partial(summarised, source))
         places = {key: source.place for source, key in keys.items()}
         failures = [

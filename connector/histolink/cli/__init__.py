@@ -13,6 +13,7 @@ from histolink.cli import (
     demo,
     evaluate,
     prelabel,
+    prognose,
     qupath,
     rescore,
     revalidate,
@@ -31,7 +32,20 @@ def _parser() -> argparse.ArgumentParser:
     )
     parser.add_argument("--version", action="version", version=f"histolink {__version__}")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
-    for command in (demo, prelabel, qupath, cytomine, agree, calibrate, rescore, train, evaluate, revalidate, review):
+    for command in (
+        demo,
+        prelabel,
+        qupath,
+        cytomine,
+        agree,
+        calibrate,
+        rescore,
+        train,
+        evaluate,
+        revalidate,
+        review,
+        prognose,
+    ):
         command.add_to(commands)
     return parser
 

@@ -22,7 +22,7 @@ from histolink.learn.record import group_digest, groups_seen
 from histolink.learn.splits import TEST
 from histolink.learn.verdict import judging
 from histolink.options import AnyPath, as_paths
-from histolink.progress import slide_bar
+from histolink.progress import counted
 from histolink.results.files import csv_bytes, write_json
 from histolink.results.new_folder import new_folder
 from histolink.segment.engine import Engine
@@ -150,7 +150,7 @@ def evaluate(
     with new_folder(Path(output), "contents") as folder:
         engines = dict(zip(labels, map(engine_for, models), strict=True))
         galleries = {name: Gallery(folder / "overlays" / name, fields) for name, fields in sets.items()}
-        for name, label in slide_bar([(name, label) for name in sets for label in labels], shown=progress):
+        for name, label in counted([(name, label) for name in sets for label in labels], "trial", shown=progress):
             about = {"dataset": name, "model": label, "engine": engines[label].name}
             summary, own, curve = _measure(engines[label], sets[name], galleries[name], label)
             rows.append(about | {"mpp": engines[label].mpp, "device": engines[label].device} | summary)

@@ -1,0 +1,1 @@
+"""From slides and clinical tables to outcomes: patch diagnosis and survival."""

@@ -1,0 +1,1 @@
+"""A classifier of tissue patches, and its maps of slides."""

@@ -1,0 +1,1 @@
+"""Survival models from a clinical table and image features."""
