@@ -12,9 +12,10 @@ from PIL import Image
 
 from histolink.arrays import Array, Pixels
 from histolink.errors import InputError
-from histolink.tables import read_table
+from histolink.tables import read_rows, read_table
 
 _MANIFEST = ("name", "split", "group", "mpp", "slide", "entry", "x", "y", "marker", "reviewed", "region", "tumour")
+_SIDES = ("left", "top", "right", "bottom")
 _MACHINE_MADE = ("machine", "other tool")
 _ORIGINS = (*_MACHINE_MADE, "reader", "reader point")
 _YES, _NO = ("true", "yes", "1"), ("false", "no", "0", "")
@@ -39,6 +40,8 @@ class Reference(NamedTuple):
     ids: Array
     """Its number in the map of labels, or for a point its place in the table, from 1."""
     origins: list[str]
+    boxes: Array | None = None
+    """Left, top, right and bottom, if the labels are a table of boxes."""
 
 
 @contextmanager
@@ -51,6 +54,10 @@ def _at(path: Path, number: int) -> Iterator[None]:
 
 def _rows(path: Path, *columns: str) -> list[tuple[int, _Row]]:
     return read_table(path, dict.fromkeys(columns, ()))
+
+
+def _names_a_place(row: list[str]) -> bool:
+    return any(heading.strip().lower() in ("x", "left") for heading in row)
 
 
 def _text(row: _Row, column: str) -> str:
@@ -176,6 +183,33 @@ class Field:
             origins,
         )
 
+    def _boxes(self, path: Path) -> Reference:
+        sides, classes, origins = [], [], []
+        height, width = self._shape()
+        for number, row in _rows(path, *_SIDES, "class", "origin"):
+            with _at(path, number):
+                left, top, right, bottom = (_number(row, side) for side in _SIDES)
+                if not (0 <= left + right <= 2 * width and 0 <= top + bottom <= 2 * height):
+                    raise ValueError(f"the box is centred outside the image's {width} x {height} pixels")
+                if min(right - left, bottom - top) < 1:
+                    raise ValueError("right and bottom must be at least a pixel beyond left and top")
+                origins.append(_origin(row))
+            sides.append((left, top, right, bottom))
+            classes.append(row.get("class", ""))
+        boxes, is_point = np.array(sides).reshape(-1, 4), np.ones(len(sides), bool)
+        centres = (boxes[:, :2] + boxes[:, 2:]) / 2
+        ids, is_truth = np.arange(len(sides)) + 1, self._is_truth(origins)
+        return Reference(centres, np.array(classes, object), is_truth, is_point, None, ids, origins, boxes)
+
+    def _table(self, path: Path) -> Reference:
+        headings = {heading.strip().lower() for heading in read_rows(path, _names_a_place, "'x' or 'left'").header}
+        if headings >= set(_SIDES):
+            return self._boxes(path)
+        if headings & {"left", "width", "w"}:
+            # With a width, x and y may be a corner or the centre.
+            raise InputError(f"{path}: boxes need the columns {', '.join(_SIDES)}")
+        return self._points(path)
+
     def _outlines(self) -> Reference:
         instances, path = self.instances(), self.folder / "classes" / f"{self.name}.csv"
         ys, xs = np.nonzero(instances)
@@ -195,11 +229,11 @@ class Field:
         return Reference(centres, classes, self._is_truth(origins), is_point, instances, ids.astype(int), origins)
 
     def reference(self) -> Reference | None:
-        """Its outlines, else its points; None if it has no file of labels."""
+        """Its outlines, else its points or boxes; None if it has no file of labels."""
         if (self.folder / "labels" / f"{self.name}.png").exists():
             return self._outlines()
         path = self.folder / "labels" / f"{self.name}.csv"
-        return self._points(path) if path.exists() else None
+        return self._table(path) if path.exists() else None
 
 
 def _field(folder: Path, row: _Row, images: dict[str, list[Path]]) -> Field:

@@ -3,6 +3,7 @@
 import time
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from functools import cache
 from typing import NamedTuple, TypeVar
 
@@ -64,11 +65,13 @@ def _logit_map(tiles: Sequence[Tile], analysis: Analysis, shape: tuple[int, ...]
     return cv2.resize(logits, None, fx=analysis.view.scale[0], fy=analysis.view.scale[1])[: shape[0], : shape[1]]
 
 
-def _outcome(engine: Engine, truth: Truth, detector: Detector | None) -> Outcome:
-    field = truth.field
+def analysed(
+    engine: Engine, field: Field, settings: Settings, detector: Detector | None
+) -> tuple[Analysis, list[Tile], float]:
+    """With the seconds that the tiles took."""
     try:
         with open_slide(field.image_path) as slide:
-            settings = Settings(mpp=(field.mpp, field.mpp))
+            settings = replace(settings, mpp=(field.mpp, field.mpp))
             # A field of a brightfield slide can lie wholly in ink or dense stain.
             analysis = Analysis(slide, None, engine, settings, default_workers(), detector=detector, may_be_dark=True)
             started = time.perf_counter()
@@ -76,18 +79,28 @@ def _outcome(engine: Engine, truth: Truth, detector: Detector | None) -> Outcome
             seconds = time.perf_counter() - started
     except SlideError as error:
         raise InputError(f"{field.image_path}: {error}") from error
+    return analysis, tiles, seconds
+
+
+def _outcome(engine: Engine, truth: Truth, detector: Detector | None) -> Outcome:
+    analysis, tiles, seconds = analysed(engine, truth.field, Settings(), detector)
     cells = Cells.join([Cells.none(OUTLINES), *(tile.cells for tile in tiles)])
     counts, is_found = count(truth, cells)
     histograms = logit_histograms(truth, _logit_map(tiles, analysis, truth.known.shape))
     return Outcome(truth, cells, counts, histograms, is_found, seconds)
 
 
-def trial(engine: Engine, fields: Sequence[Labelled]) -> Iterator[Outcome]:
-    """In the order of `by_slide`."""
+def with_detectors(engine: Engine, fields: Sequence[Labelled]) -> Iterator[tuple[Labelled, Detector | None]]:
+    """Fields of one slide share its normalisation."""
     for slide in by_slide(fields):
         first = slide[0].field
         detector = None
         if slide[1:]:
             detector = engine.detector(survey_of([own.field for own in slide], engine.mpp or first.mpp))
         for own in slide:
-            yield _outcome(engine, own.truth(), detector)
+            yield own, detector
+
+
+def trial(engine: Engine, fields: Sequence[Labelled]) -> Iterator[Outcome]:
+    """In the order of `by_slide`."""
+    return (_outcome(engine, own.truth(), detector) for own, detector in with_detectors(engine, fields))

@@ -10,6 +10,7 @@ from histolink.agreement.cells import Notes
 from histolink.arrays import Array
 from histolink.dataset import Field
 from histolink.errors import InputError
+from histolink.markers.names import guess_marker
 from histolink.slides.pixel_size import is_believable
 
 _RIM_UM = 1.0
@@ -46,7 +47,7 @@ def discs(shape: tuple[int, ...], centres: Array, radii: Array | float) -> Array
     return canvas
 
 
-def _whole_area(field: Field) -> Array:
+def whole_area(field: Field) -> Array:
     area = field.labelled_area()
     if field.corner is None:
         return area
@@ -57,7 +58,7 @@ def _whole_area(field: Field) -> Array:
 def truth_of(field: Field) -> Truth | None:
     if (reference := field.reference()) is None:
         return None
-    area = _whole_area(field)
+    area = whole_area(field)
     drawn = np.zeros(area.shape, np.uint16) if reference.instances is None else reference.instances
     instances = np.where(np.append(False, reference.is_truth)[drawn], drawn, 0) if drawn.any() else drawn
     is_complete = reference.instances is not None and not field.is_unreviewed and bool(reference.is_truth.all())
@@ -88,17 +89,28 @@ class Labelled(NamedTuple):
         return truth
 
 
+def marker_of(field: Field) -> str:
+    """A manifest may have a platform's spelling, such as CD8."""
+    return guess_marker(field.marker)[0]
+
+
+def check_pixel_size(field: Field) -> None:
+    if not is_believable([field.mpp]):
+        raise InputError(
+            f"{field.folder / 'manifest.csv'}: the mpp of {field.name}, {field.mpp:g}, is not a believable pixel "
+            "size in µm (about 0.25 at 40x, 0.5 at 20x)"
+        )
+
+
 def labelled_fields(fields: Sequence[Field], notes: Notes) -> list[Labelled]:
     usable = []
     for field in fields:
-        if not is_believable([field.mpp]):
-            raise InputError(
-                f"{field.folder / 'manifest.csv'}: the mpp of {field.name}, {field.mpp:g}, is not a believable pixel "
-                "size in µm (about 0.25 at 40x, 0.5 at 20x)"
-            )
-        if (truth := truth_of(field)) is None:
+        check_pixel_size(field)
+        if (marker := marker_of(field)) in ("her2", "til"):
+            notes.field(field, f"left out because their marker is {marker}, whose outlines may be cells and not nuclei")
+        elif (truth := truth_of(field)) is None:
             notes.field(field, "left out because they have no file in labels/")
-        elif truth.is_complete and field.corner and not _whole_area(field).any():
+        elif truth.is_complete and field.corner and not whole_area(field).any():
             # Slices of nuclei that nothing could find would count as much as a whole image in a mean.
             notes.field(field, "left out because they are too narrow")
         elif not (truth.known.any() or len(truth.points)):

@@ -11,4 +11,5 @@ def add_to(commands: Any) -> None:
     add("--engine", action="append", default=[], metavar=ENGINES, help="an engine with its own model; may be repeated")
     add("--model", action="append", default=[], metavar="NAME_OR_PATH", help="a model; may be repeated")
     add_model_mpp(parser)
+    add("--marker", metavar="til", help="judge lymphocytes, beside the default rule (default: judge nuclei)")
     add("--split", metavar="NAME|all", help="the fields to use (default: test, and none that a model learned from)")

@@ -6,7 +6,7 @@ from typing import Any
 
 import histolink
 
-ENGINES = "builtin|stardist|cellpose|bunet"
+ENGINES = "builtin|stardist|cellpose|bunet|frcnn"
 
 
 def add_command(commands: Any, name: str, summary: str, run: Callable[..., int]) -> argparse.ArgumentParser:

@@ -15,6 +15,8 @@ def add_to(commands: Any) -> None:
     add = group.add_argument
     add("--from-scratch", action="store_true", help="start from random weights")
     add("--plain", action="store_true", help="with bunet: a plain U-Net")
+    add("--backbone", metavar="NAME", help="with frcnn: resnet18, 34, 50, 101 or 152 (default: resnet101)")
+    add("--anchors", metavar="PIXELS,...", help="with frcnn: the anchors' sides (default: 64,128,256)")
     add("--minutes", type=float, help="the time budget (default: 3 to fine-tune builtin, otherwise 30)")
     add("--steps", type=int, help="a budget in batches, which is repeatable")
     add("--hold-out", type=float, metavar="SHARE", help="the share of groups that judge the model (default: 0.2)")

@@ -9,8 +9,8 @@ from matplotlib.figure import Figure
 from histolink import __version__
 from histolink.learn.record import Record
 from histolink.learn.splits import Split, groups_of
+from histolink.learn.subjects import Subject
 from histolink.learn.trainer import Trainer
-from histolink.learn.verdict import SHOWN
 from histolink.results.files import write_atomically
 from histolink.segment.engine import Engine
 from histolink.segment.loading import Model
@@ -18,12 +18,12 @@ from histolink.segment.loading import Model
 CARD, CURVES = "card.md", "curves.png"
 
 
-def draw_curves(folder: Path, record: Record, checked_on: str) -> None:
+def draw_curves(folder: Path, record: Record, subject: Subject, checked_on: str) -> None:
     figure = Figure(figsize=(10, 3.8), layout="constrained")
     losses, checks = figure.subplots(1, 2)
     losses.plot(*np.transpose(record.losses))
     losses.set(title="Training loss", xlabel="minutes", yscale="log")
-    for name, label in SHOWN.items() if record.checks else ():
+    for name, label in subject.shown.items() if record.checks else ():
         checks.plot(*([check[key] for check in record.checks] for key in ("minutes", name)), ".-", label=label)
     for check in record.checks:
         if check["steps"] == record.best_steps:
@@ -34,25 +34,39 @@ def draw_curves(folder: Path, record: Record, checked_on: str) -> None:
     figure.savefig(folder / CURVES, dpi=110)
 
 
-def write_card(folder: Path, record: Record, split: Split, start: Model | None, trainer: Trainer, new: Engine) -> None:
+def write_card(
+    folder: Path,
+    record: Record,
+    split: Split,
+    start: Model | None,
+    trainer: Trainer,
+    new: Engine,
+    subject: Subject,
+    imagenet: str | None,
+) -> None:
+    origin = start.label if start else imagenet
     verdict = record.verdict or {}
     kept = "the last step" if record.best_steps is None else f"step {record.best_steps:,}, the best by validation Dice"
     lines = [
         "# Model card",
         "",
-        f"A `{new.name}` model that finds nuclei at {new.mpp:g} µm per pixel, trained with histolink {__version__} "
-        f"on {date.today()}. It is for research, and for stains and scanners like those that it learned from.",
+        f"A `{new.name}` model that finds {subject.many} at {new.mpp:g} µm per pixel, trained with histolink "
+        f"{__version__} on {date.today()}. It is for research, and for stains and scanners like those that it "
+        "learned from.",
         "",
         f"**{verdict['sentence']}**",
     ]
     if "new" in verdict:
         lines += ["", "| held out | this model | compared with |", "| --- | --- | --- |"]
-        lines += [f"| {SHOWN[name]} | {verdict['new'][name]:.3f} | {verdict['start'][name]:.3f} |" for name in SHOWN]
+        lines += [
+            f"| {label} | {verdict['new'][name]:.3f} | {verdict['start'][name]:.3f} |"
+            for name, label in subject.shown.items()
+        ]
     lines += [
         "",
         "## Data",
         "",
-        "| use | groups | fields | partly labelled | nuclei |",
+        f"| use | groups | fields | partly labelled | {subject.many} |",
         "| --- | --- | --- | --- | --- |",
     ]
     for use, fields in split._asdict().items():
@@ -66,7 +80,7 @@ def write_card(folder: Path, record: Record, split: Split, start: Model | None, 
         "",
         "## Training",
         "",
-        f"- Start: {f'`{start.label}`, whose licence passes on to this model' if start else 'random weights'}."
+        f"- Start: {f'`{origin}`, whose licence passes on to this model' if origin else 'random weights'}."
         + " The built-in weights are for non-commercial use." * (start is not None and start.engine == "builtin"),
         f"- {trainer.method}",
         f"- {record.steps:,} steps in {record.seconds / 60:.1f} minutes ({trainer.device}). The weights are of {kept}.",

@@ -17,15 +17,17 @@ from histolink.agreement.trial import trial
 from histolink.agreement.truth import Labelled, labelled_fields
 from histolink.dataset import Field, read_dataset
 from histolink.errors import InputError
-from histolink.learn.evaluation_report import Gallery, render
+from histolink.learn.evaluation_report import Gallery, defined, render, write_tables
+from histolink.learn.lymphocyte_evaluation import evaluate_lymphocytes
 from histolink.learn.record import group_digest, groups_seen
 from histolink.learn.splits import TEST
-from histolink.learn.verdict import judging
+from histolink.learn.verdict import judging_noted
+from histolink.markers.names import parse_marker
 from histolink.options import AnyPath, as_paths
 from histolink.progress import slide_bar
-from histolink.results.files import csv_bytes, write_json
 from histolink.results.new_folder import new_folder
 from histolink.segment.engine import Engine
+from histolink.segment.frcnn_design import FRCNN
 from histolink.segment.loading import Model, engine_for, engine_name, find_model
 
 COLUMNS = (*FIGURES, "pixel_auc", "seconds_per_mm2")
@@ -70,7 +72,7 @@ def _distinct(names: Sequence[str]) -> list[str]:
     return [f"{name} ({place})" if counts[name] > 1 else name for place, name in enumerate(names, 1)]
 
 
-def _chosen(folder: Path, split: str | None, seen: set[str], notes: Notes) -> list[Labelled]:
+def _candidates(folder: Path, split: str | None, seen: set[str], notes: Notes) -> list[Field]:
     fields: list[Field] = read_dataset(folder)
     names = (split.lower(),) if split else TEST
     if split and names != ("all",) and not any(field.split in names for field in fields):
@@ -86,19 +88,14 @@ def _chosen(folder: Path, split: str | None, seen: set[str], notes: Notes) -> li
             kept.append(field)
             if is_seen:
                 notes.field(field, "whose group a model learned from, so that its figures are too high")
-    labelled = labelled_fields(kept, notes)
-    usable = judging(labelled)
-    for own in labelled:
-        if not own.is_complete:
-            use = "where only the corrected places are judged" if own in usable else "left out"
-            notes.field(own.field, f"not labelled throughout, {use}")
+    return kept
+
+
+def _chosen(folder: Path, split: str | None, seen: set[str], notes: Notes) -> list[Labelled]:
+    usable = judging_noted(labelled_fields(_candidates(folder, split, seen, notes), notes), notes)
     if not any(own.nuclei for own in usable):
         raise InputError(" ".join([f"{folder} has no field with true nuclei to judge by.", *notes.sentences()]))
     return usable
-
-
-def _defined(value: object) -> object:
-    return None if isinstance(value, float) and math.isnan(value) else value
 
 
 def _figures(counts: Any, histograms: Any, seconds: float, area_mm2: float) -> dict[str, float]:
@@ -116,16 +113,16 @@ def _measure(engine: Engine, fields: Sequence[Labelled], gallery: Gallery, label
         field = outcome.truth.field
         parts.append((outcome.counts, outcome.histograms, outcome.seconds, outcome.is_found.size * field.mpp**2 / 1e6))
         images.append({"image": field.name, "group": field.group} | _figures(*parts[-1]))
-        gallery.add(label, outcome, images[-1]["instance_f1"])
+        gallery.add(label, outcome.truth, outcome.cells, images[-1])
     totals = [np.sum(part, axis=0) for part in zip(*parts, strict=True)]
     summary: dict[str, object] = {"images": len(images), "nuclei": sum(own.nuclei for own in fields)}
     for name, pooled in _figures(*totals).items():
         values = [image[name] for image in images if not math.isnan(image[name])]
         summary[name] = float(np.mean(values)) if values else None
         summary[f"{name}_sd"] = float(np.std(values, ddof=1)) if values[1:] else None
-        summary[f"{name}_pooled"] = _defined(float(pooled))
+        summary[f"{name}_pooled"] = defined(float(pooled))
     engine.release()
-    return summary, [{name: _defined(value) for name, value in image.items()} for image in images], roc(totals[1])[:2]
+    return summary, [{name: defined(value) for name, value in image.items()} for image in images], roc(totals[1])[:2]
 
 
 def evaluate(
@@ -135,14 +132,28 @@ def evaluate(
     engine: str | Iterable[str] = (),
     model: AnyPath | Iterable[AnyPath] = (),
     model_mpp: str | float | None = None,
+    marker: str | None = None,
     split: str | None = None,
     progress: bool = False,
 ) -> Evaluation:
-    """Measure each model on each dataset, and write tables, overlays and a report. The default is the built-in one."""
+    """Measure each model on each dataset, and write tables, overlays and a report. The default is the built-in one.
+
+    With `marker="til"`, lymphocytes are judged and not nuclei, and the default rule is always among the models.
+    """
+    if marker is not None and parse_marker(marker) != "til":
+        raise InputError(f"evaluate judges nuclei, or lymphocytes with --marker til, and not {marker}")
     models, folders = _models(_listed(engine), _listed(model), model_mpp), as_paths(dataset)
+    if marker is None and any(own.engine == FRCNN for own in models):
+        raise InputError(f"an {FRCNN} model detects stained lymphocytes, and so needs --marker til")
     labels = _distinct([f"{own.engine}: {own.label}" for own in models])
     seen, notes = set().union(*(groups_seen(own.path) for own in models)), Notes()
     names = _distinct([folder.resolve().name for folder in folders])
+    if marker is not None:
+        rule = find_model("builtin", None)
+        judged = {"default rule": rule} | {label: own for label, own in zip(labels, models, strict=True) if own != rule}
+        fields = {name: _candidates(folder, split, seen, notes) for name, folder in zip(names, folders, strict=True)}
+        results = evaluate_lymphocytes(Path(output), judged, fields, notes, progress)
+        return Evaluation(Path(output), results, notes.sentences())
     sets = {name: _chosen(folder, split, seen, notes) for name, folder in zip(names, folders, strict=True)}
     for sentence in notes.sentences():
         _log.warning("%s", sentence)
@@ -160,10 +171,7 @@ def evaluate(
                 f"{title} {summary[key]:.3f}" for key, title in _SHOWN.items() if summary[key] is not None
             )
             _log.info("%s, %s: %s, %.2f s per mm²", name, label, shown, summary["seconds_per_mm2_pooled"])
-        for table, own in (("summary", rows), ("images", images)):
-            (folder / f"{table}.csv").write_bytes(csv_bytes(list(own[0]), own))
-        digests = {label: own.digest for label, own in engines.items()}
-        write_json(folder / "evaluation.json", {"results": rows, "model_sha256": digests, "notes": notes.sentences()})
+        write_tables(folder, rows, images, engines, notes.sentences())
         (folder / "report.html").write_bytes(render(rows, curves, galleries, notes.sentences()))
     _log.info("Results: %s", Path(output, "report.html"))
     return Evaluation(Path(output), rows, notes.sentences())

@@ -12,25 +12,27 @@ import numpy as np
 from filelock import FileLock, Timeout
 
 from histolink.agreement.cells import Notes
-from histolink.agreement.truth import Labelled, labelled_fields
+from histolink.agreement.truth import Labelled
 from histolink.dataset import read_dataset
 from histolink.errors import InputError, needing
 from histolink.learn.examples import load_examples
 from histolink.learn.loop import CHECKPOINTS, Budget, Loop
 from histolink.learn.record import Record, group_digest, groups_seen, read_record
 from histolink.learn.splits import Split, groups_of, split_fields
+from histolink.learn.subjects import LYMPHOCYTES, NUCLEI, Subject
 from histolink.learn.trainer import SCRATCH_MPP, Course, Trainer
-from histolink.learn.verdict import counts_on, figures_of, judge, judging
+from histolink.learn.verdict import judge, judging
 from histolink.options import AnyPath, as_paths
 from histolink.results.files import UNFINISHED, file_digest
+from histolink.segment.frcnn_design import FRCNN, READ_MPP, Design, stored_design
 from histolink.segment.loading import Model, engine_for, engine_name, find_model
+from histolink.segment.model_folder import loading
 from histolink.slides.pixel_size import parse_mpp
 
 MOST_PIXELS = 800_000_000
 """Training fields are held in memory, at six bytes a pixel."""
 
 _QUICK_MINUTES, _USUAL_MINUTES = 3.0, 30.0
-_CHECKED_MM2 = 0.3
 _SELECTS_BY = {"cellpose": "pixel_f1", "bunet": "pixel_f1"}
 """The others' learning rate falls to nothing, so their last weights are their best."""
 _LOCK = ".histolink-lock"
@@ -70,20 +72,44 @@ def _trainer(engine: str, course: Course) -> Trainer:
         return BuiltinTrainer(course)
 
 
+def _detector_trainer(course: Course, fields: Sequence[Labelled], design: Design, imagenet: str | None) -> Trainer:
+    with needing(f"training {FRCNN}", "learn"):
+        from histolink.learn.frcnn_trainer import FrcnnTrainer
+
+    return FrcnnTrainer(course, fields, design, imagenet)
+
+
+def _design(
+    engine: str, start: Model | None, backbone: str | None, anchors: str | Sequence[int] | None
+) -> Design | None:
+    """None for an engine that finds nuclei."""
+    if engine != FRCNN:
+        if (backbone, anchors) != (None, None):
+            raise InputError(f"--backbone and --anchors go with --engine {FRCNN}")
+        return None
+    if start is None:
+        return Design().changed(backbone, anchors)
+    with loading(start.path):
+        own = stored_design(start.settings)
+    if own.changed(backbone, anchors) != own:
+        raise InputError(f"{start.label} has {own.backbone} and anchors {own.anchors}, which training cannot change")
+    return own
+
+
 def _starting_point(engine: str | None, model: AnyPath | None, mpp: str | float | None, scratch: bool) -> Model | None:
     if scratch and model is not None:
         raise InputError("--from-scratch and --model contradict each other")
     if model is not None:
         return find_model(engine, model, mpp)
     try:
-        return None if scratch or engine == "bunet" else find_model(engine, None, mpp)
+        return None if scratch or engine in ("bunet", FRCNN) else find_model(engine, None, mpp)
     except InputError as error:
         raise InputError(f"{error}; or train with --from-scratch") from error
 
 
-def _usable_fields(datasets: Sequence[Path]) -> list[Labelled]:
+def _usable_fields(datasets: Sequence[Path], subject: Subject) -> list[Labelled]:
     notes = Notes()
-    fields = labelled_fields([field for dataset in datasets for field in read_dataset(dataset)], notes)
+    fields = subject.fields([field for dataset in datasets for field in read_dataset(dataset)], notes)
     for own in fields:
         if not own.is_complete:
             notes.field(own.field, "not reviewed, where only the corrections teach")
@@ -91,7 +117,7 @@ def _usable_fields(datasets: Sequence[Path]) -> list[Labelled]:
         _log.warning("%s", sentence)
     if not any(own.nuclei for own in fields):
         raise InputError(
-            "no field has a nucleus that a person drew, changed or reviewed, so there is nothing to learn; "
+            f"no field has a {subject.one} that a person drew, changed or reviewed, so there is nothing to learn; "
             "deletions teach only beside some of those"
         )
     return fields
@@ -109,13 +135,12 @@ def _check_teachable(fields: Sequence[Labelled], start: Model | None) -> None:
         )
 
 
-def _fingerprint(split: Split, *settings: object) -> str:
+def _fingerprint(split: Split, subject: Subject, *settings: object) -> str:
     digest = hashlib.sha256(ascii(settings).encode())
     for use, fields in enumerate(split):
         for own in fields:
             digest.update(ascii((use, own.field.mpp, own.is_complete, file_digest(own.field.image_path))).encode())
-            truth = own.truth()
-            for array in (truth.instances, truth.points, truth.known):
+            for array in subject.labels(own):
                 digest.update(array.tobytes())
     return digest.hexdigest()
 
@@ -129,22 +154,23 @@ def _record_in(output: Path, inputs: str) -> Record | None:
     return record
 
 
-def _few(fields: Sequence[Labelled]) -> list[Labelled]:
+def _few(fields: Sequence[Labelled], area_mm2: float) -> list[Labelled]:
     """Enough for a curve, from as many groups as may be."""
     shuffled = [fields[index] for index in np.random.default_rng(0).permutation(len(fields))]
     shuffled.sort(key=lambda own: not own.nuclei)
-    return shuffled[: np.searchsorted(np.cumsum([own.area_mm2 for own in shuffled]), _CHECKED_MM2) + 1]
+    return shuffled[: np.searchsorted(np.cumsum([own.area_mm2 for own in shuffled]), area_mm2) + 1]
 
 
-def _verdict(output: Path, start: Model | None, split: Split) -> dict[str, Any]:
+def _verdict(output: Path, start: Model | None, split: Split, subject: Subject) -> dict[str, Any]:
     if not split.held_out:
         return {"is_better": None, "sentence": "No group was held out, so the new model is not judged."}
     old = start or find_model("builtin", None)
     fields, seen = judging(split.held_out), groups_seen(old.path)
     return judge(
+        subject,
         engine_for(find_model(None, output)),
         engine_for(old),
-        "its starting point" if start else "the built-in model",
+        "its starting point" if start else subject.default,
         fields,
         old_saw_them=any(group_digest(group) in seen for group in groups_of(fields)),
     )
@@ -167,6 +193,8 @@ def train(
     model_mpp: str | float | None = None,
     from_scratch: bool = False,
     plain: bool = False,
+    backbone: str | None = None,
+    anchors: str | Sequence[int] | None = None,
     minutes: float | None = None,
     steps: int | None = None,
     hold_out: float = 0.2,
@@ -187,14 +215,18 @@ def train(
     engine, budget = start.engine if start else engine or "builtin", _budget(minutes, steps, start)
     if plain and (engine != "bunet" or (start and not start.settings.get("plain"))):
         raise InputError("--plain goes with --engine bunet, and not with a --model that has dense blocks")
+    design = _design(engine, start, backbone, anchors)
+    subject = LYMPHOCYTES if design else NUCLEI
+    imagenet = f"timm/{design.backbone}.a1_in1k" if design and not (start or from_scratch) else None
     seen = groups_seen(start.path) if start else set()
-    split = split_fields(_usable_fields(as_paths(dataset)), hold_out, seen, validates=engine in _SELECTS_BY)
+    split = split_fields(_usable_fields(as_paths(dataset), subject), hold_out, seen, validates=engine in _SELECTS_BY)
     _check_teachable(split.training, start)
     if start is None:
-        mpp = SCRATCH_MPP if model_mpp is None else min(parse_mpp(model_mpp, "--model-mpp"))
+        mpp = (READ_MPP if design else SCRATCH_MPP) if model_mpp is None else min(parse_mpp(model_mpp, "--model-mpp"))
     else:
         mpp = start.settings["mpp"] or float(np.median([own.field.mpp for own in split.training]))
-    inputs = _fingerprint(split, engine, start and engine_for(start).digest, mpp, plain, learning_rate, seed)
+    shape = (design, imagenet) if design else plain
+    inputs = _fingerprint(split, subject, engine, start and engine_for(start).digest, mpp, shape, learning_rate, seed)
     for use, fields in split._asdict().items():
         if fields:
             names = f" ({', '.join(groups_of(fields))})" * (use == "held_out")
@@ -207,7 +239,8 @@ def train(
             )
 
     _record_in(output, inputs)
-    trainer = _trainer(engine, Course(load_examples(split.training), start, mpp, seed, learning_rate, plain))
+    course = Course(() if design else load_examples(split.training), start, mpp, seed, learning_rate, plain)
+    trainer = _detector_trainer(course, split.training, design, imagenet) if design else _trainer(engine, course)
     output.mkdir(parents=True, exist_ok=True)
     try:
         with FileLock(output / _LOCK, timeout=0):
@@ -218,18 +251,20 @@ def train(
                     _log.info("Carrying on from step %d, after %.1f minutes.", record.steps, record.seconds / 60)
                 else:
                     record.write(output)
-                checked = _few(judging(split.validation or split.held_out))
+                checked = _few(judging(split.validation or split.held_out), subject.checked_mm2)
 
                 def check(folder: Path) -> dict[str, float]:
-                    return figures_of(counts_on(engine_for(find_model(None, folder)), checked))
+                    return subject.figures_of(subject.counts_on(engine_for(find_model(None, folder)), checked))
 
                 select_by = _SELECTS_BY.get(engine) if split.validation else None
                 Loop(trainer, output, record, check if checked else None, select_by).run(
                     budget, seed, progress=progress
                 )
-                record.verdict = _verdict(output, start, split)
-                draw_curves(output, record, "validation" if split.validation else "held-out")
-                write_card(output, record, split, start, trainer, engine_for(find_model(None, output)))
+                record.verdict = _verdict(output, start, split, subject)
+                draw_curves(output, record, subject, "validation" if split.validation else "held-out")
+                write_card(
+                    output, record, split, start, trainer, engine_for(find_model(None, output)), subject, imagenet
+                )
                 record.write(output)
     except Timeout as error:
         raise InputError(f"another run is training into {output}") from error

@@ -5,14 +5,12 @@ from typing import Any
 
 import numpy as np
 
+from histolink.agreement.cells import Notes
 from histolink.agreement.intervals import Bootstrap
-from histolink.agreement.segmentation import figure
-from histolink.agreement.trial import by_slide, trial
+from histolink.agreement.trial import by_slide
 from histolink.agreement.truth import Labelled
-from histolink.arrays import Array
+from histolink.learn.subjects import Subject
 from histolink.segment.engine import Engine
-
-SHOWN = {"instance_f1": "nucleus F1", "pq": "PQ", "pixel_f1": "Dice", "pixel_iou": "IoU"}
 
 
 def judging(fields: Sequence[Labelled]) -> list[Labelled]:
@@ -21,24 +19,29 @@ def judging(fields: Sequence[Labelled]) -> list[Labelled]:
     return complete if any(own.nuclei for own in complete) else list(fields)
 
 
-def counts_on(engine: Engine, fields: Sequence[Labelled]) -> Array:
-    return np.stack([outcome.counts for outcome in trial(engine, fields)])
+def judging_noted(fields: Sequence[Labelled], notes: Notes) -> list[Labelled]:
+    usable = judging(fields)
+    for own in fields:
+        if not own.is_complete:
+            use = "where only the corrected places are judged" if own in usable else "left out"
+            notes.field(own.field, f"not labelled throughout, {use}")
+    return usable
 
 
-def figures_of(counts: Array) -> dict[str, float]:
-    return {name: float(np.nan_to_num(figure(name, counts.sum(axis=0)))) for name in SHOWN}
-
-
-def judge(new: Engine, old: Engine, old_name: str, fields: Sequence[Labelled], *, old_saw_them: bool) -> dict[str, Any]:
-    counts = np.stack([counts_on(new, fields), counts_on(old, fields)], axis=1)
+def judge(
+    subject: Subject, new: Engine, old: Engine, old_name: str, fields: Sequence[Labelled], *, old_saw_them: bool
+) -> dict[str, Any]:
+    counts = np.stack([subject.counts_on(new, fields), subject.counts_on(old, fields)], axis=1)
     groups = [own.field.group for slide in by_slide(fields) for own in slide]
-    after, before = figures_of(counts[:, 0]), figures_of(counts[:, 1])
-    gain = Bootstrap(groups).estimate(counts, lambda sums: -np.diff(figure("instance_f1", sums))[:, 0], "no nuclei")
+    after, before = subject.figures_of(counts[:, 0]), subject.figures_of(counts[:, 1])
+    gain = Bootstrap(groups).estimate(
+        counts, lambda sums: -np.diff(subject.figure("instance_f1", sums))[:, 0], f"no {subject.many}"
+    )
     is_better = after["instance_f1"] > before["instance_f1"]
     count = len(set(groups))
     sentence = (
         f"The new model {'beat' if is_better else 'did not beat'} {old_name} on {count} held-out "
-        f"group{'s' * (count > 1)}: nucleus F1 {after['instance_f1']:.3f} against {before['instance_f1']:.3f}."
+        f"group{'s' * (count > 1)}: {subject.one} F1 {after['instance_f1']:.3f} against {before['instance_f1']:.3f}."
     )
     if gain.low is None or gain.high is None:
         sentence += " That is too few to rule out chance." * (count < 5)

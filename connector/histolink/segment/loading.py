@@ -5,13 +5,13 @@ import os
 from pathlib import Path
 from typing import NamedTuple
 
-from histolink.errors import InputError
+from histolink.errors import InputError, needing
 from histolink.segment.builtin import SHIPPED, BuiltinEngine
 from histolink.segment.engine import Engine
 from histolink.segment.model_folder import SETTINGS, Settings, loading, read_settings
 from histolink.slides.pixel_size import parse_mpp
 
-ENGINES = ("builtin", "stardist", "cellpose", "bunet")
+ENGINES = ("builtin", "stardist", "cellpose", "bunet", "frcnn")
 
 _log = logging.getLogger(__name__)
 
@@ -59,7 +59,9 @@ def _by_name(engine: str, name: str | None) -> Model:
 
         return Model(engine, *cellpose.published(name or cellpose.DEFAULT), name or cellpose.DEFAULT)
     if name is None:
-        raise InputError("bunet has no published weights: make a model with histolink train, and give it with --model")
+        raise InputError(
+            f"{engine} has no published weights: make a model with histolink train, and give it with --model"
+        )
     raise InputError(f"there is no model {name}: give a folder, or a published model's name with its --engine")
 
 
@@ -88,6 +90,11 @@ def engine_for(model: Model) -> Engine:
             from histolink.segment.bunet import BUNetEngine
 
             return BUNetEngine(model.path, model.settings)
+        if model.engine == "frcnn":
+            with needing("frcnn", "learn"):
+                from histolink.segment.frcnn import FrcnnEngine
+
+            return FrcnnEngine(model.path, model.settings)
         return BuiltinEngine(model.path, model.settings)
 
 
