@@ -6,9 +6,10 @@ from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
+from scipy.stats import spearmanr
 
 import histolink
-from common import parser
+from common import parser, read_csv
 from histolink.agreement.detection import lymphocytes_in
 from histolink.agreement.truth import Labelled
 from histolink.dataset import Field, read_dataset
@@ -17,22 +18,27 @@ from histolink.segment.loading import load_engine
 SHOWN = "instance_precision", "instance_recall", "instance_f1", "miss_rate", "false_positives_per_image"
 
 
-def copied(fields: Sequence[Field], folder: Path) -> Path:
-    (folder / "images").mkdir(parents=True)
-    for field in fields:
-        shutil.copyfile(field.image_path, folder / "images" / field.image_path.name)
-    rows = [f"{field.name},{field.group},{field.mpp},{field.label}" for field in fields]
-    (folder / "manifest.csv").write_text("\n".join(["name,group,mpp,label", *rows]), encoding="utf-8")
-    return folder
-
-
 def model_labelled(fields: Sequence[Field], folder: Path) -> Path:
-    (copied(fields, folder) / "labels").mkdir()
+    shutil.copytree(fields[0].folder / "images", folder / "images")
+    shutil.copyfile(fields[0].folder / "manifest.csv", folder / "manifest.csv")
+    (folder / "labels").mkdir()
     for own, cells, _ in lymphocytes_in(load_engine(), [Labelled(field, 0, 0, True) for field in fields]):
         boxes = np.hstack([cells.outlines.min(axis=1), cells.outlines.max(axis=1)])
         path = folder / "labels" / f"{own.field.name}.csv"
         np.savetxt(path, boxes, "%.1f", ",", header="left,top,right,bottom", comments="")
     return folder
+
+
+def report(fields: Sequence[Field], work: Path) -> None:
+    """On the held-out groups: detection against the rule's boxes, and counts against the true ones."""
+    models, counts = [work / "before", work / "after"], {field.name: int(field.label) for field in fields}
+    for row in histolink.evaluate(work / "boxes", work / "report", marker="til", model=models).rows:
+        images = [own for own in read_csv(work / "report" / "images.csv") if own["model"] == row["model"]]
+        found, true = np.transpose([(int(own["found"]), counts[own["image"]]) for own in images])
+        figures = ", ".join(f"{name} {row[name]:.3f}" for name in (*SHOWN, "seconds_per_mm2") if row[name] is not None)
+        rank = f"{spearmanr(found, true)[0]:.3f}" if np.ptp(found) else "undefined"
+        print(f"{row['model']} ({row['images']} images, {row['labelled']} boxes): {figures}")
+        print(f"  against the true counts: error {abs(found - true).mean():.2f}, Spearman {rank}")
 
 
 def main() -> None:
@@ -47,12 +53,7 @@ def main() -> None:
         after = histolink.train(boxes, work / "after", minutes=arguments.minutes, **design)
         print(f"{after.steps} steps. Held out: {', '.join(after.held_out)}. {after.verdict}", flush=True)
         histolink.train(boxes, work / "before", steps=1, **design)
-        counts = copied([field for field in fields if field.group in after.held_out], work / "counts")
-        models = [work / "before", work / "after"]
-        for row in histolink.evaluate([boxes, counts], work / "report", marker="til", model=models).rows:
-            names = (*SHOWN, "count_error", "spearman", "seconds_per_mm2")
-            figures = ", ".join(f"{name} {row[name]:.3f}" for name in names if row[name] is not None)
-            print(f"{row['dataset']} ({row['images']} images, {row['labelled']} labelled), {row['model']}: {figures}")
+        report(fields, work)
 
 
 if __name__ == "__main__":

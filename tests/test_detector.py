@@ -51,7 +51,7 @@ def boxed(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def trained(boxed):
-    return histolink.train(boxed, boxed.with_name("detector"), steps=50, learning_rate=5e-4, **SMALL)
+    return histolink.train(boxed, boxed.with_name("detector"), steps=60, learning_rate=5e-4, **SMALL)
 
 
 def test_it_learns_generated_boxes_from_imagenet_weights(trained):
