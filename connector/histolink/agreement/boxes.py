@@ -12,8 +12,8 @@ from histolink.agreement.truth import Labelled, check_pixel_size, marker_of, tru
 from histolink.arrays import Array
 from histolink.dataset import Field, Reference
 from histolink.kinds import LYMPHOCYTE
+from histolink.meanings import meaning_of
 from histolink.painting import painted
-from histolink.platforms.present import meaning_of
 from histolink.segment.frcnn_design import LYMPHOCYTE_UM
 
 _UNDECIDED = ("", "unclassified")
