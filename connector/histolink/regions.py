@@ -116,7 +116,7 @@ def is_tumour_by_default(region: Region) -> bool:
     return has_class(region, TUMOUR_CLASSES) and not _NEVER_TUMOUR.search(label)
 
 
-def _areas_of(shape: shapely.Geometry) -> shapely.Geometry:
+def areas_of(shape: shapely.Geometry) -> shapely.Geometry:
     """Without the stray lines and points that cutting one shape by another can leave."""
     if shape.geom_type in ("Polygon", "MultiPolygon"):
         return shape
@@ -189,7 +189,7 @@ class DrawnRegions(ShapedZones):
                 shape, shapely.union_all(shapes[rivals[~surrounds | (areas[rivals] <= areas[index])]])
             )
             is_cut = rest.area < shape.area * (1 - 1e-6)
-            region = replace(regions[index], shape=_areas_of(rest if is_cut else shape))
+            region = replace(regions[index], shape=areas_of(rest if is_cut else shape))
             zones.append(Zone(region, is_tumour, area_mm2(region.shape), flags=("other_region_cut_out",) * is_cut))
 
         has_tumour = any(zone.is_tumour for zone in zones)

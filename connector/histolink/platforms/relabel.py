@@ -40,8 +40,12 @@ def spelled(label: str, kind: Kind, grades: tuple[str, ...], known: Iterable[str
     return name.strip(), kind.colours[-1] if meaning == POSITIVE else _GREY
 
 
+def images_named(slide: str, names: Mapping[int, tuple[str, ...]]) -> list[int]:
+    return [number for number, own in names.items() if comparable(slide) in map(comparable, own)]
+
+
 def _image_of(slide: str, entry: str, names: Mapping[int, tuple[str, ...]]) -> int:
-    named = [number for number, own in names.items() if comparable(slide) in map(comparable, own)]
+    named = images_named(slide, names)
     if not named:
         raise SlideError("the project has no image of that name: is it the one that these nuclei came from?")
     listed = ", ".join(map(str, named))

@@ -31,6 +31,7 @@ _COLUMNS = (
     "entry",
     "region",
     "region_class",
+    "region_origin",
     "tumour",
     "x",
     "y",

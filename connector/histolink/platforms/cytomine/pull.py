@@ -17,13 +17,16 @@ from histolink.platforms.cytomine.image import Image, terms_by_user
 from histolink.platforms.cytomine.metadata import Owner, properties
 from histolink.platforms.cytomine.pixels import open_image, stated_mpp
 from histolink.platforms.cytomine.project import Project, image_name
+from histolink.platforms.cytomine.proposal_record import ProposalFile
 from histolink.platforms.cytomine.record import PushRecord, RecordFile
 from histolink.platforms.cytomine.selection import Choice, Selection
 from histolink.platforms.cytomine.server import Item, Server
 from histolink.platforms.cytomine.transport import CONNECTIONS
 from histolink.platforms.marks import marks_in
+from histolink.platforms.proposals import PROPOSED, PROPOSED_AS, region_origin, seal
 from histolink.platforms.pulling import by_review, labelled_zones, pull_into
 from histolink.platforms.reconcile import Plan
+from histolink.regions import Zone
 from histolink.results.dataset_writer import DatasetWriter
 from histolink.results.files import csv_bytes
 from histolink.runs import Run
@@ -67,6 +70,31 @@ class _Pull:
         for score in self._scores(owner, record):
             yield score | {"region": name, "reader": self._reader(item["user"])}
 
+    def _read_regions(
+        self, info: Item, image: Image, plan: Plan, record: PushRecord, dataset: DatasetWriter
+    ) -> set[str]:
+        """Add what people said of the regions. Returns the ids of those that are as a model proposed them."""
+        drawn = {region.id: (row, region) for row, region in image.regions(()).items()}
+        seals = ProposalFile(self._project.server, info).record.seals(image.items, info["height"])
+
+        def read(zone: Zone) -> tuple[bool, list[Row]]:
+            row, region = drawn[zone.region.id]
+            rows = list(self._region_readings((zone.region.name, image.items[row], image.owner(row)), record))
+            # The region's own property still tells, if the attached file was deleted.
+            known = seals | {own["value"] for own in rows if own["score"] == PROPOSED}
+            is_untouched = bool(known) and seal(region.shape, ", ".join(image.term_names(row))) in known
+            # The term that we sent it with is nobody's reading.
+            sent = {"score": "term", "reader": self._reader(image.items[row]["user"])}.items()
+            rows = [own for own in rows if not (is_untouched and sent <= own.items())]
+            return is_untouched, [own for own in rows if own["score"] not in (PROPOSED, PROPOSED_AS)]
+
+        zones, untouched = plan.zoning.zones, set()
+        for zone, (is_untouched, rows) in zip(zones, ordered_map(read, zones, CONNECTIONS), strict=True):
+            dataset.readings += [{"slide": image_name(info), "image": info["id"]} | row for row in rows]
+            if is_untouched:
+                untouched.add(zone.region.id)
+        return untouched
+
     def _nucleus_readings(self, image: Image, plan: Plan) -> Iterator[Row]:
         for row, (x, y) in zip(
             image.row_of(plan.corrected).tolist(), image.present.centres[plan.corrected].tolist(), strict=True
@@ -96,10 +124,7 @@ class _Pull:
         mpp = pixel_size(stated_mpp(info), self._mpp)
         marker = self._marker or guess_marker(Path(image_name(info)).stem)[0]
         image = Image(self._project, info, record, mpp, marker)
-        ledger, items = (
-            image.ledger,
-            {str(item["id"]): (item, image.owner(row)) for row, item in enumerate(image.items)},
-        )
+        ledger = image.ledger
         plan = Plan(
             ledger,
             image.present,
@@ -108,9 +133,7 @@ class _Pull:
             ledger.fingerprint if ledger else "",
             reviewed=image.reviewed,
         )
-        regions = [(zone.region.name, *items[zone.region.id]) for zone in plan.zoning.zones]
-        for rows in ordered_map(lambda region: list(self._region_readings(region, record)), regions, CONNECTIONS):
-            dataset.readings += [identity | row for row in rows]
+        untouched = self._read_regions(info, image, plan, record, dataset)
         self._cell_readings += [identity | row for row in self._nucleus_readings(image, plan)]
 
         names = [", ".join(image.term_names(row)) for row in image.row_of(np.arange(len(image.present.keys))).tolist()]
@@ -123,6 +146,7 @@ class _Pull:
                     "group": identity["slide"],
                     "slide": identity["slide"],
                     "entry": info["id"],
+                    "region_origin": region_origin(is_untouched_proposal=zone.region.id in untouched),
                     "marker": ledger.marker if ledger else marker,
                 }
                 about["reader"] = review and self._reader(review["reviewUser"])

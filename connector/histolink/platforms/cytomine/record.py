@@ -5,8 +5,9 @@ import gzip
 import json
 import secrets
 import zlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from typing import TypeVar
 
 import numpy as np
 
@@ -27,6 +28,7 @@ from histolink.platforms.ledger import FORMAT_VERSION, Ledger, pack, unpack
 
 _FAMILY = "histolink-ledger-"
 _LARGEST = 1 << 30
+_Parsed = TypeVar("_Parsed")
 
 _BUSY = "another histolink run is syncing it: run again when that has finished"
 _GONE = (
@@ -73,53 +75,64 @@ class PushRecord:
         )
 
 
-def _version(name: str) -> int:
-    return int(name.removeprefix(_FAMILY)[:6] or 0)
-
-
-def _latest(listed: Sequence[Item]) -> tuple[str, int]:
-    """Its name and id. Of two runs that attached the same version, the first wins."""
-    own = [(item["filename"], item["id"]) for item in listed if item["filename"].startswith(_FAMILY)]
-    return max(own, key=lambda file: (_version(file[0]), -file[1]), default=("", 0))
-
-
-class RecordFile:
+class VersionedFile:
     """A new version is attached before the old one is removed, so there is always a whole one."""
 
+    def __init__(self, server: Server, owner: Owner, family: str) -> None:
+        self._server, self._owner, self._family = server, owner, family
+        self._listed = attachments(server, owner)
+        self._name, number = self._latest(self._listed)
+        self._has_leftovers = sum(item["filename"].startswith(family) for item in self._listed) > 1
+        self._packed = server.http.request("GET", f"attachedfile/{number}/download", follow=True) if self._name else b""
+        self.content = b""
+
+    def _version(self, name: str) -> int:
+        return int(name.removeprefix(self._family)[:6] or 0)
+
+    def _latest(self, listed: Sequence[Item]) -> tuple[str, int]:
+        """Its name and id. Of two runs that attached the same version, the first wins."""
+        own = [(item["filename"], item["id"]) for item in listed if item["filename"].startswith(self._family)]
+        return max(own, key=lambda file: (self._version(file[0]), -file[1]), default=("", 0))
+
+    def parse(self, parser: Callable[[bytes], _Parsed]) -> _Parsed | None:
+        """None if there is no such file."""
+        if not self._name:
+            return None
+        try:
+            self.content = zlib.decompressobj(31).decompress(self._packed, _LARGEST)
+            return parser(self.content)
+        except SlideError:
+            raise
+        except Exception as error:  # Archives and JSON each fail in their own ways.
+            raise SlideError(f"its attached file {self._name} is damaged ({error})") from error
+
+    def write(self, content: bytes) -> None:
+        """Nothing is written if it is unchanged, unless an interrupted run left older versions to remove."""
+        name = self._name
+        if content == self.content and not self._has_leftovers:
+            return
+        if self._latest(attachments(self._server, self._owner))[0] != name:
+            raise SlideError(_BUSY)
+        if content != self.content:
+            name = f"{self._family}{self._version(name) + 1:06}-{secrets.token_hex(4)}.gz"
+        listed = attach(self._server, self._owner, {name: gzip.compress(content, 1, mtime=0)})
+        if self._latest(listed)[0] != name:
+            keep_only(self._server, listed, (), name)
+            raise SlideError(_BUSY)
+        keep_only(self._server, listed, [name], self._family)
+        self._name, self.content, self._has_leftovers = name, content, False
+
+
+class RecordFile(VersionedFile):
     def __init__(self, server: Server, owner: Owner) -> None:
-        self._server, self._owner = server, owner
-        listed = attachments(server, owner)
-        self._name, number = _latest(listed)
-        self._has_leftovers = sum(item["filename"].startswith(_FAMILY) for item in listed) > 1
+        super().__init__(server, owner, _FAMILY)
         if not self._name and (
-            any(item["filename"].startswith(RESULT_FILES) for item in listed)
+            any(item["filename"].startswith(RESULT_FILES) for item in self._listed)
             or any(item["key"].startswith(PREFIX) for item in properties(server, owner))
         ):
             raise SlideError(_GONE)
-        self.content = b""
-        self.record = PushRecord()
-        if self._name:
-            packed = server.http.request("GET", f"attachedfile/{number}/download", follow=True)
-            try:
-                self.content = zlib.decompressobj(31).decompress(packed, _LARGEST)
-                self.record = PushRecord.from_bytes(self.content)
-            except SlideError:
-                raise
-            except Exception as error:  # Archives and JSON each fail in their own ways.
-                raise SlideError(f"its attached file {self._name} is damaged ({error})") from error
+        self.record = self.parse(PushRecord.from_bytes) or PushRecord()
 
     def save(self, record: PushRecord) -> None:
-        """Nothing is written if it is unchanged, unless an interrupted run left older versions to remove."""
-        content, name = record.to_bytes(), self._name
-        if content == self.content and not self._has_leftovers:
-            return
-        if _latest(attachments(self._server, self._owner))[0] != name:
-            raise SlideError(_BUSY)
-        if content != self.content:
-            name = f"{_FAMILY}{_version(name) + 1:06}-{secrets.token_hex(4)}.gz"
-        listed = attach(self._server, self._owner, {name: gzip.compress(content, 1, mtime=0)})
-        if _latest(listed)[0] != name:
-            keep_only(self._server, listed, (), name)
-            raise SlideError(_BUSY)
-        keep_only(self._server, listed, [name], _FAMILY)
-        self._name, self.content, self.record, self._has_leftovers = name, content, record, False
+        self.write(record.to_bytes())
+        self.record = record

@@ -1,6 +1,7 @@
 """`cytomine push`: a reviewer's decisions as this account's terms on the nuclei."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import Unpack
@@ -120,6 +121,24 @@ def _relabel_image(
     return plan.summary(dry_run=dry_run)
 
 
+@contextmanager
+def open_for_push(project: int, login: Login, *, dry_run: bool) -> Iterator[tuple[Project, dict[int, Item]]]:
+    """The project and its images by id, for an account that sees all that people drew."""
+    if unknown := login.keys() - Login.__optional_keys__:
+        raise TypeError(f"unexpected keyword {min(unknown)!r}")
+    with Server(credentials_from(login)) as server:
+        opened = Project(server, project)
+        if opened.hides_layers:
+            raise InputError("the project hides readers' layers from this account: push as a manager")
+        if not dry_run:
+            opened.check_writable()
+        yield opened, {info["id"]: info for info in opened.images()}
+
+
+def names_of(images: Mapping[int, Item]) -> dict[int, tuple[str, ...]]:
+    return {number: (image_name(info), safe_name(image_name(info))) for number, info in images.items()}
+
+
 def relabel_images(
     project: int,
     relabels: Iterable[Relabel],
@@ -129,19 +148,11 @@ def relabel_images(
     **login: Unpack[Login],
 ) -> Run:
     """Add decisions as terms in a Cytomine project, and log for each image what became of them."""
-    if unknown := login.keys() - Login.__optional_keys__:
-        raise TypeError(f"unexpected keyword {min(unknown)!r}")
     given = None if mpp is None else parse_mpp(mpp)
-    with Server(credentials_from(login)) as server:
-        opened = Project(server, project)
-        if opened.hides_layers:
-            raise InputError("the project hides readers' layers from this account: push as a manager")
-        if not dry_run:
-            opened.check_writable()
-        images = {info["id"]: info for info in opened.images()}
+    with open_for_push(project, login, dry_run=dry_run) as (opened, images):
         return relabel_each(
             Path(),
             relabels,
-            {number: (image_name(info), safe_name(image_name(info))) for number, info in images.items()},
+            names_of(images),
             lambda number, own: _relabel_image(opened, images[number], own, given, dry_run),
         )

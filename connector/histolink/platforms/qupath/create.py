@@ -94,9 +94,7 @@ def _regions_file(record: Record, builder: dict[str, Any], ids: list[str]) -> by
     stains = {"Name": "H-DAB default", "Stain 1": "Hematoxylin", "Values 1": "{} {} {}".format(*HAEMATOXYLIN)}
     stains |= {"Stain 2": "DAB", "Values 2": "{} {} {}".format(*DAB), "Background": "255 255 255"}
     image_type = "BRIGHTFIELD_OTHER" if record["settings"]["marker"] == OUTLINES_ONLY else "BRIGHTFIELD_H_DAB"
-    return java_objects.data_file(
-        json.dumps({"dataVersion": 3, "server": builder}), image_type, json.dumps(stains), annotations
-    )
+    return java_objects.data_file(java_objects.server_text(builder), image_type, json.dumps(stains), annotations)
 
 
 def _fill(project: Project, number: int, record: Record, results: Path) -> str:

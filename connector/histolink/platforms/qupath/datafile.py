@@ -3,7 +3,7 @@
 import hashlib
 import re
 import struct
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -15,7 +15,7 @@ from histolink.errors import HistolinkError, SlideError
 from histolink.platforms.qupath import bodies, java_objects
 from histolink.platforms.qupath.columns import read_columns
 from histolink.platforms.qupath.java import scan
-from histolink.platforms.qupath.java.compose import Composer, hash_map
+from histolink.platforms.qupath.java.compose import Composer, New, hash_map
 from histolink.platforms.qupath.java.splice import splice
 from histolink.platforms.qupath.java.values import Instance, Item, Reader
 from histolink.platforms.qupath.objects import (
@@ -102,13 +102,13 @@ class DataFile:
     def __len__(self) -> int:
         return len(self._table) - 1
 
-    def _ledger_item(self) -> Item | None:
+    def property_item(self, name: str) -> Item | None:
         pairs = self._properties.items[1:] if self._properties else []
         return next(
             (
                 value
                 for key, value in zip(pairs[::2], pairs[1::2], strict=True)
-                if isinstance(key.value, str) and key.value == LEDGER
+                if isinstance(key.value, str) and key.value == name
             ),
             None,
         )
@@ -139,7 +139,7 @@ class DataFile:
             image_type, stains, ledger = (
                 self._top(java_objects.IMAGE_TYPE.name),
                 self._top(java_objects.STAINS.name),
-                self._ledger_item(),
+                self.property_item(LEDGER),
             )
             return ImageData(
                 read_columns(self._reader, self._table[1:], self.describe),
@@ -149,15 +149,26 @@ class DataFile:
                 hashlib.sha256(self.content).hexdigest(),
             )
 
-    def _ledger_edit(self, composer: Composer, ledger: str) -> tuple[int, ...]:
-        if item := self._ledger_item():
-            return item.start, item.end, *composer.write(ledger)
+    def _property_edit(self, composer: Composer, name: str, text: str) -> tuple[int, ...]:
+        if item := self.property_item(name):
+            return item.start, item.end, *composer.write(text)
         if self._properties is None:
             end = self._items[-1].start
-            return end, end, *composer.write(hash_map({LEDGER: ledger}))
+            return end, end, *composer.write(hash_map({name: text}))
         sizes = self._properties.items[0]
         buckets, size = struct.unpack(">2i", sizes.value)
-        return sizes.start, sizes.end, *composer.write(struct.pack(">2i", buckets, size + 1), LEDGER, ledger)
+        return sizes.start, sizes.end, *composer.write(struct.pack(">2i", buckets, size + 1), name, text)
+
+    def annotated(self, annotations: Sequence[New], image_property: tuple[str, str]) -> Array:
+        """With more annotations at the top level, and a property's name and text. All else is copied as it is."""
+        (at, children), composer = self._table[0, [bodies.COUNT_AT, bodies.CHILDREN]].tolist(), Composer()
+        with _decoding():
+            # They go last, since an annotation from before QuPath 0.4 may be known only by its row.
+            end = max(at + 6, int(self._table[1:, bodies.ITEM_END].max(initial=0)))
+            count = composer.write(java_objects.child_count(children + len(annotations)))
+            edits: list[tuple[int, ...]] = [(at, at + 6, *count), (end, end, *composer.write(*annotations))]
+            edits.append(self._property_edit(composer, *image_property))
+            return splice(self._stream, composer.finish(), np.array(edits, np.int64))
 
     def reclassified(self, classes: Mapping[int, tuple[str, int]], ledger: str | None) -> Array:
         """With a new class name and colour for some rows, and perhaps a new ledger. All else is copied as it is."""
@@ -169,7 +180,7 @@ class DataFile:
             return position + 1 if is_null else int(tokens[starts.searchsorted(starts.dtype.type(position)), scan.END])
 
         with _decoding():
-            edits = [self._ledger_edit(composer, ledger)] if ledger else []
+            edits = [self._property_edit(composer, LEDGER, ledger)] if ledger else []
             spans = {own: composer.write(java_objects.path_class(*own)) for own in dict.fromkeys(classes.values())}
             # The class follows the children and the lock.
             children_end = table[:, bodies.COUNT_AT] + 6
@@ -183,7 +194,7 @@ class DataFile:
         """Everything that the changes do not name is copied as it is."""
         table, composer, add = self._table, Composer(), changes.add
         with _decoding():
-            edits = [self._ledger_edit(composer, changes.ledger)]
+            edits = [self._property_edit(composer, LEDGER, changes.ledger)]
             for row, (measurements, metadata) in changes.annotate.items():
                 span = table[row + 1, [bodies.METADATA_AT, bodies.COUNT_AT]].tolist()
                 edits.append(

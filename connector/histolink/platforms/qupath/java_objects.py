@@ -1,5 +1,6 @@
 """QuPath's own classes as they are serialized, which is the same from 0.2.3 to 0.7.0."""
 
+import json
 import math
 import struct
 from typing import Any
@@ -93,16 +94,35 @@ def path_class(name: str, colour: int) -> New | None:
     return derived
 
 
-def annotation(identity: str, name: str, class_name: str, colour: int, shape: shapely.Geometry) -> New:
+def annotation(
+    identity: str,
+    name: str,
+    class_name: str,
+    colour: int,
+    shape: shapely.Geometry,
+    metadata: dict[str, str] | None = None,
+) -> New:
     roi = New(_GEOMETRY, [*_FIRST_PLANE, np.frombuffer(shapely.to_wkb(shape, byte_order=0), np.uint8)])
-    body = [name, None, metadata_map({OBJECT_ID: identity}), None, child_count(0), New(BOOLEAN, [False])]
+    body = [
+        name,
+        None,
+        metadata_map({OBJECT_ID: identity} | (metadata or {})),
+        None,
+        child_count(0),
+        New(BOOLEAN, [False]),
+    ]
     return New(_ANNOTATION, items=[*body, path_class(class_name, colour), roi, _NO_PROBABILITY])
 
 
-def data_file(server: str, image_type: str, stains: str, annotations: list[New]) -> bytes:
+def server_text(builder: dict[str, Any]) -> str:
+    return json.dumps({"dataVersion": 3, "server": builder})
+
+
+def data_file(server: str, image_type: str, stains: str | None, annotations: list[New]) -> bytes:
     root = New(ROOT, items=[None, None, None, child_count(len(annotations)), *annotations])
     items: list[Any] = [short_text("Data file version 3"), server, New(IMAGE_TYPE, items=[image_type])]
-    items += [New(STAINS, items=[struct.pack(">i", 1), stains]), New(HIERARCHY, [root, None]), hash_map({}), "EOF"]
+    items += [None if stains is None else New(STAINS, items=[struct.pack(">i", 1), stains])]
+    items += [New(HIERARCHY, [root, None]), hash_map({}), "EOF"]
     return scan.MAGIC + b"".join(map(Composer().encode, items))
 
 

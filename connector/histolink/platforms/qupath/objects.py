@@ -20,6 +20,7 @@ JAVA_CLASSES = tuple(
 )
 
 OBJECT_ID = "Object ID"
+DESCRIPTION_KEY = "ANNOTATION_DESCRIPTION"
 LEDGER = "histolink.ledger"
 """The image property that holds it."""
 PREFIX = "histolink: "

@@ -10,6 +10,7 @@ from histolink.markers.names import parse_marker
 from histolink.meanings import is_no_nucleus, label_of, meaning_of
 from histolink.options import AnyPath, as_classes
 from histolink.platforms.marks import marks_in
+from histolink.platforms.proposals import DESCRIPTION, PROPOSED, region_origin, seal
 from histolink.platforms.pulling import by_review, labelled_zones, pull_into
 from histolink.platforms.qupath.features import write_features
 from histolink.platforms.qupath.image import Image, has_regions, marker_of
@@ -47,7 +48,8 @@ def _add_readings(
     """QuPath names its own measurements as "Positive %" and "H-score", so only metadata is taken for a person's."""
     about = {"slide": entry.name, "image": entry.id, "region": region, "reader": reader}
     for name, value in values.items():
-        if not name.startswith(PREFIX) and name.lower() not in ("reader", "reviewed"):
+        is_ours = name.startswith(PREFIX) or name == PROPOSED or value == DESCRIPTION
+        if not is_ours and name.lower() not in ("reader", "reviewed"):
             dataset.readings.append(about | {"score": name, "value": value})
 
 
@@ -79,7 +81,10 @@ def _pull_image(
             annotation = image.annotations[image.rows[zone.region.id]]
             metadata = image.metadata_of(zone.region.id, entry)
             _add_readings(dataset, entry, zone.region.name, metadata.get("reader"), annotation.metadata)
+            sealed = annotation.metadata.get(PROPOSED)
+            is_untouched = bool(sealed) and sealed == seal(annotation.roi.shape, annotation.class_name)
             about = {
+                "region_origin": region_origin(is_untouched_proposal=is_untouched),
                 "group": zone.region.patient or entry.patient or file_name(entry),
                 "slide": entry.name,
                 "entry": entry.id,

@@ -18,8 +18,9 @@ def has_data(entry: Entry) -> bool:
     return entry.data_file.exists()
 
 
-def check_unchanged(entry: Entry, digest: str) -> None:
-    if not has_data(entry) or file_digest(entry.data_file) != digest:
+def check_unchanged(entry: Entry, digest: str | None) -> None:
+    """None stands for no data file."""
+    if (file_digest(entry.data_file) if has_data(entry) else None) != digest:
         raise SlideError("it was saved in QuPath meanwhile, so nothing was written: close it there and run again")
 
 
