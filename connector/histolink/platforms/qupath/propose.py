@@ -2,7 +2,7 @@
 
 import uuid
 from collections.abc import Iterable, Sequence
-from pathlib import Path
+from functools import partial
 
 from histolink.errors import SlideError
 from histolink.options import AnyPath
@@ -20,13 +20,12 @@ from histolink.platforms.proposals import (
 )
 from histolink.platforms.qupath import java_objects
 from histolink.platforms.qupath.image import Image
-from histolink.platforms.qupath.locate import Locator, file_name, open_entry
 from histolink.platforms.qupath.native_store import NativeStore
 from histolink.platforms.qupath.objects import DESCRIPTION_KEY
 from histolink.platforms.qupath.project import Entry, Project, argb
+from histolink.platforms.qupath.target import PushTarget
 from histolink.regions import Region
 from histolink.runs import Run
-from histolink.slides.pixel_size import parse_mpp, pixel_size
 
 
 def _write(project: Project, entry: Entry, store: NativeStore, regions: Sequence[Region], digest: str | None) -> None:
@@ -48,11 +47,9 @@ def _write(project: Project, entry: Entry, store: NativeStore, regions: Sequence
     project.list_classes(colours)
 
 
-def _propose_to_entry(
-    project: Project, entry: Entry, locator: Locator, proposal: Proposal, mpp: tuple[float, float] | None, dry_run: bool
-) -> str:
-    with open_entry(entry, locator.find(entry)) as slide:
-        bounds, mpp = slide.bounds, pixel_size(slide.mpp, mpp)
+def _propose_to_entry(target: PushTarget, number: int, proposal: Proposal, *, dry_run: bool) -> str:
+    project, entry = target.project, target.entries[number]
+    bounds, mpp, _ = target.measure(entry)
     size, origin = (bounds.width, bounds.height), bounds[:2]
     if (size, origin) != (tuple(proposal.size), tuple(proposal.origin)):
         raise SlideError(
@@ -78,13 +75,7 @@ def propose_to_project(
     dry_run: bool = False,
 ) -> Run:
     """Add proposed regions to the images of a QuPath project that have no tumour region, and log what was done."""
-    opened = Project(Path(project))
-    opened.listed_classes()
-    locator, given = Locator(opened, slides), None if mpp is None else parse_mpp(mpp)
-    entries = {entry.id: entry for entry in opened.entries}
+    target = PushTarget(project, slides, mpp)
     return propose_each(
-        opened.folder,
-        proposals,
-        {number: (entry.name, file_name(entry)) for number, entry in entries.items()},
-        lambda number, proposal: _propose_to_entry(opened, entries[number], locator, proposal, given, dry_run),
+        target.project.folder, proposals, target.names, partial(_propose_to_entry, target, dry_run=dry_run)
     )

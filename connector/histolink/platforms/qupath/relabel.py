@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable, Iterator, Sequence
-from pathlib import Path
+from functools import partial
 
 import numpy as np
 import shapely
@@ -16,14 +16,13 @@ from histolink.options import AnyPath
 from histolink.platforms.corrections import pairs_within
 from histolink.platforms.present import LARGEST_NUCLEUS_UM2
 from histolink.platforms.qupath.image import Image, marker_of
-from histolink.platforms.qupath.locate import Locator, file_name, open_entry
 from histolink.platforms.qupath.native_store import NativeStore
 from histolink.platforms.qupath.objects import TILE
-from histolink.platforms.qupath.project import Entry, Project, argb
+from histolink.platforms.qupath.project import argb
+from histolink.platforms.qupath.target import PushTarget
 from histolink.platforms.relabel import Relabel, relabel_each, spelled
 from histolink.platforms.relabel_plan import IDLE, MACHINE, Mark, RelabelPlan, is_graded, roles_in
 from histolink.runs import Run
-from histolink.slides.pixel_size import parse_mpp, pixel_size
 
 _REACH_UM = 2 * math.sqrt(LARGEST_NUCLEUS_UM2)
 _SHARED = "among several points of one annotation"
@@ -69,19 +68,12 @@ def _class_for(label: str, was: str, kind: Kind, listed: dict[str, int]) -> tupl
     return name, listed.get(name, argb(colour))
 
 
-def _relabel_entry(
-    project: Project,
-    entry: Entry,
-    locator: Locator,
-    relabels: Sequence[Relabel],
-    mpp: tuple[float, float] | None,
-    dry_run: bool,
-) -> str:
-    store = NativeStore()
+def _relabel_entry(target: PushTarget, number: int, relabels: Sequence[Relabel], *, dry_run: bool) -> str:
+    project, entry, store = target.project, target.entries[number], NativeStore()
     if (data := store.read(entry)) is None:
         raise SlideError("it has no objects in this project: sync it first")
-    with open_entry(entry, locator.find(entry)) as slide:
-        origin, mpp, title = slide.bounds[:2], pixel_size(slide.mpp, mpp), slide.title
+    bounds, mpp, title = target.measure(entry)
+    origin = bounds[:2]
     image = Image(data, origin, mpp, lambda ledger: marker_of(entry, data, ledger, title)[0])
     kind, hierarchy = image.present.kind, data.hierarchy
     plan = RelabelPlan(relabels, list(_marks(image, origin, relabels, _REACH_UM / min(mpp))), kind, mpp)
@@ -106,13 +98,5 @@ def relabel_project(
     dry_run: bool = False,
 ) -> Run:
     """Change the classes of nuclei in a QuPath project, and log for each image what became of its decisions."""
-    opened = Project(Path(project))
-    opened.listed_classes()
-    locator, given = Locator(opened, slides), None if mpp is None else parse_mpp(mpp)
-    entries = {entry.id: entry for entry in opened.entries}
-    return relabel_each(
-        opened.folder,
-        relabels,
-        {entry.id: (entry.name, file_name(entry)) for entry in opened.entries},
-        lambda number, own: _relabel_entry(opened, entries[number], locator, own, given, dry_run),
-    )
+    target = PushTarget(project, slides, mpp)
+    return relabel_each(target.project.folder, relabels, target.names, partial(_relabel_entry, target, dry_run=dry_run))
