@@ -4,6 +4,7 @@ import csv
 import json
 from collections import Counter
 from dataclasses import replace
+from types import SimpleNamespace
 
 import cv2
 import numpy as np
@@ -244,6 +245,60 @@ def test_through_cytomine(marker, radii, name, column, site, cytomine):
     result = cytomine("sync", *options)
     assert (result.row()[column], len(nuclei(site))) == ("26", 49)
     assert "nuclei unchanged" in result.out
+
+
+@pytest.fixture(params=["qupath", "cytomine"])
+def platform(request, tmp_path):
+    """A tumour of 24 stained and 25 unstained small cells, and what a person can do to it."""
+    pixels, whole = cells(1, np.resize([0, 1.2], 49), radii_um=SMALL).pixels(), shapely.box(1, 1, 603, 603)
+    run = request.getfixturevalue(request.param)
+    if request.param == "qupath":
+        write_pyramid(slide := tmp_path / "case.tif", pixels, 0.25)
+        person = make_project(tmp_path / "project", builder(slide, (604, 604), 0.25))
+        person.draw("tumour", whole)
+        return SimpleNamespace(
+            sync=lambda marker, status=0: run("sync", person.project, "--marker", marker),
+            review=lambda: person.mark_reviewed("tumour"),
+            mark=lambda name: person.draw("mark", shapely.Point(92, 92).buffer(9), name),
+            state=lambda: snapshot(person.project),
+            shown=lambda: len(person.detections),
+        )
+    site = request.getfixturevalue("site")
+    region = site.draw(image := site.add_image("case.svs", pixels, 0.25), whole)
+    return SimpleNamespace(
+        sync=lambda marker, status=0: run("sync", "--marker", marker, "--image", image["id"], status=status),
+        review=lambda: site.review(region),
+        mark=lambda name: site.draw(image, shapely.Point(92, 92), name),
+        state=lambda: site.writes,
+        shown=lambda: len(nuclei(site)),
+    )
+
+
+def test_untouched_cells_follow_the_marker(platform):
+    for marker in ("er", "her2", "til", "her2", "none", "til"):
+        row = platform.sync(marker).row()
+        assert (row["marker"], row["cells"], platform.shown()) == (marker, "49", 49)
+        assert "corrected" not in row["flags"]
+    assert row["lymphocytes"] == "24"
+
+
+@pytest.mark.parametrize(("first", "second"), [("er", "her2"), ("her2", "til"), ("til", "ki67")])
+def test_reviewed_cells_are_not_scored_as_another_kind(first, second, platform):
+    platform.sync(first)
+    platform.review()
+    before, result = platform.state(), platform.sync(second, status=1)
+    assert (result.status, "take the reviewed mark off" in result.err, platform.state()) == (1, True, before)
+
+
+def test_corrections_pass_to_another_kind_only_on_request(platform):
+    platform.sync("til")
+    platform.mark("Lymphocyte")
+    before, result = platform.state(), platform.sync("her2", status=1)
+    assert (result.status, "--marker none first" in result.err, platform.state()) == (1, True, before)
+    platform.sync("none")
+    assert platform.sync("her2").row()["cells"] == "49"
+    platform.sync("none")
+    assert platform.sync("til").row()["lymphocytes"] == "25"
 
 
 def scored_patches(folder, marker, mpp, prelabel):

@@ -13,6 +13,8 @@ SIZES = ("area_um2", "confidence", "sharpness")
 
 class Kind(NamedTuple):
     name: str
+    purpose: str
+    """Ends the sentence "They were reviewed..."."""
     readings: tuple[str, ...]
     """Its columns of numbers besides `SIZES`. No other kind has the first."""
     classes: tuple[str, ...] = ("negative", "weak", "moderate", "strong")
@@ -26,10 +28,15 @@ class Kind(NamedTuple):
         return (*self.classes, "unclassified", "excluded")
 
 
-OUTLINES = Kind("outlines", ())
-NUCLEAR = Kind("nuclear", ("dab_corrected", "dab", "dab_published", "dab_nucleus", "dab_around", "haematoxylin"))
+OUTLINES = Kind("outlines", "as outlines only", ())
+NUCLEAR = Kind(
+    "nuclear",
+    "for a nuclear marker",
+    ("dab_corrected", "dab", "dab_published", "dab_nucleus", "dab_around", "haematoxylin"),
+)
 MEMBRANE = Kind(
     "membrane",
+    "for HER2",
     ("completeness", "intensity", "stained_intensity"),
     ("0", "1+", "2+", "3+"),
     cytomine_terms=NUCLEAR.qupath_classes,
@@ -38,6 +45,7 @@ MEMBRANE = Kind(
 _LYMPHOCYTE_NAMES = ("Negative", *["Lymphocyte"] * 3)
 LYMPHOCYTE = Kind(
     "lymphocyte",
+    "for lymphocytes",
     ("ring_dab", "box_score"),
     tuple(name.lower() for name in _LYMPHOCYTE_NAMES),
     _LYMPHOCYTE_NAMES,

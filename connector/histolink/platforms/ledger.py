@@ -15,6 +15,7 @@ import shapely
 from histolink.arrays import Array
 from histolink.cells import Cells
 from histolink.errors import SlideError
+from histolink.kinds import KINDS, Kind
 from histolink.pipeline import stored_profile
 from histolink.profile import Profile
 
@@ -89,6 +90,11 @@ class Ledger:
     """By id: reviewed regions whose shape or fingerprint was not the one above when they were signed off."""
     model: str = ""
     """What the last sync's model was called."""
+
+    @property
+    def kind(self) -> Kind:
+        """That of the nuclei pushed. A sync that withheld its own leaves its marker here, but not its columns."""
+        return self.reserve.kind if len(self.entries) else KINDS[self.marker]
 
     def to_text(self) -> str:
         def encoded(arrays: dict[str, Array]) -> str:

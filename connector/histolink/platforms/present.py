@@ -7,8 +7,7 @@ import numpy as np
 
 from histolink.arrays import Array
 from histolink.cells import Cells
-from histolink.kinds import KINDS, Kind
-from histolink.markers.names import OUTLINES_ONLY
+from histolink.kinds import KINDS, OUTLINES, Kind
 from histolink.platforms.ledger import Ledger
 
 LARGEST_NUCLEUS_UM2 = 500
@@ -17,7 +16,7 @@ LARGEST_NUCLEUS_UM2 = 500
 
 def kind_on_platform(ledger: Ledger | None, marker: str) -> Kind:
     """That of the cells that we have pushed, else that of the marker that the image is taken to have."""
-    return KINDS[ledger.marker if ledger and ledger.marker != OUTLINES_ONLY else marker]
+    return ledger.kind if ledger and ledger.kind is not OUTLINES else KINDS[marker]
 
 
 @dataclass(frozen=True)

@@ -12,8 +12,9 @@ import shapely
 from scipy.spatial import KDTree
 
 from histolink.arrays import Array
-from histolink.cells import EXCLUDED, UNCLASSIFIED, Cells
+from histolink.cells import EXCLUDED, Cells
 from histolink.errors import SlideError
+from histolink.kinds import KINDS, OUTLINES
 from histolink.markers.names import OUTLINES_ONLY
 from histolink.pipeline import measured_part
 from histolink.platforms.corrections import count_corrections, pairs_within
@@ -153,17 +154,18 @@ class Plan:
         return ", ".join(name for identity, name in self._names.items() if identity in ids)
 
     def check_marker(self, marker: str) -> None:
-        """Reviewed outlines have no grades to score, and reviewed grades would be lost to outlines."""
-        held = [name for name, shape in self.reviews.held.items() if not shape.is_empty]
-        if self._old is None or not (held and self.has_work):
+        """Reviewed nuclei cannot be replaced by another kind, and one kind's corrections say nothing of another."""
+        if self._old is None or not self.has_work or (was := self._old.kind) is KINDS[marker]:
             return
-        # A sync that withheld its nuclei leaves its marker in the ledger, so the nuclei themselves come first.
-        are_outlines = set((self.present.classes[self._held] == UNCLASSIFIED).tolist())
-        if (are_outlines or {self._old.marker == OUTLINES_ONLY}) != {marker == OUTLINES_ONLY}:
-            was = "with grades" if marker == OUTLINES_ONLY else "as outlines only"
+        if held := [name for name, shape in self.reviews.held.items() if not shape.is_empty]:
             raise SlideError(
-                f"the nuclei of {self.names_of(held)} were reviewed {was}, and marker {marker} would replace them: "
-                "keep the marker, or pull them and take the reviewed mark off"
+                f"the nuclei of {self.names_of(held)} were reviewed {was.purpose}, and marker {marker} would replace "
+                "them: keep the marker, or pull them and take the reviewed mark off"
+            )
+        if OUTLINES not in (was, KINDS[marker]) and (count := len(self.corrected) + len(self.deletions)):
+            raise SlideError(
+                f"its corrections ({count:,}) were made {was.purpose}, and would count for marker {marker}: "
+                f"keep the marker, or, if they hold for {marker} too, sync with --marker {OUTLINES_ONLY} first"
             )
 
     @property
