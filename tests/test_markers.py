@@ -17,6 +17,7 @@ from scipy.stats import spearmanr
 import histolink
 from cytomine_support import nuclei
 from histolink.agreement.matching import match_points
+from histolink.kinds import MEMBRANE
 from histolink.markers.names import guess_marker
 from histolink.slides.synthetic import ringed_cells, write_pyramid
 from pathologist import Pathologist, builder, make_project
@@ -81,6 +82,31 @@ def test_brown_cytoplasm_is_no_membrane(amount, analyse):
     grainy = around_nuclei * (1 + 0.1 * np.random.default_rng(0).standard_normal(drawn.dab.shape, np.float32))
     row = analyse(replace(drawn, dab=grainy), "her2").row()
     assert (row["cells"], row["her2_score"]) == ("49", "0")
+
+
+@pytest.mark.parametrize("grain", [0, 0.3])
+def test_brown_cytoplasm_round_an_off_centre_nucleus_is_no_membrane(grain, analyse):
+    drawn, dab = cells(0, 0), np.zeros((604, 604), np.float32)
+    for number, (x, y) in enumerate(GRID.astype(int).tolist()):
+        cv2.ellipse(dab, (x + 5, y), (36, 29), 37 * number, 0, 360, (0.5,), cv2.FILLED)
+    dab *= (drawn.labels == 0) * (1 + grain * np.random.default_rng(0).standard_normal(dab.shape, np.float32))
+    row = analyse(replace(drawn, dab=cv2.GaussianBlur(dab, (0, 0), 1.5)), "her2").row()
+    assert (row["cells"], row["her2_score"], float(row["mean_completeness"]) < 0.05) == ("49", "0", True)
+
+
+@pytest.mark.parametrize("pitch_um", [16, 22])
+def test_shared_membranes_are_complete_into_their_corners(pitch_um, analyse):
+    columns, rows = np.mgrid[-1:16, -1:16].reshape(2, -1)
+    lattice = 4 * pitch_um * np.column_stack([columns + rows % 2 / 2, 0.87 * rows])
+    walls = np.zeros((604, 604), np.float32)
+    for edge in shapely.voronoi_polygons(shapely.multipoints(lattice), only_edges=True).geoms:
+        cv2.polylines(walls, [shapely.get_coordinates(edge).round().astype(np.int32)], False, (0.5,), 3)
+    centres = lattice[(abs(lattice - 302) < 240).all(axis=1)]
+    centres += np.random.default_rng(0).uniform(-4, 4, centres.shape)
+    drawn = replace(cells(0, 0, centres, radii_um=(3.2, 4)), dab=cv2.GaussianBlur(walls, (0, 0), 1))
+    result = analyse(drawn, "her2")
+    assert set(in_drawn_order(result, "class", centres)) == {"2+"}
+    assert float(result.row()["mean_completeness"]) >= 0.97
 
 
 def test_nuclei_under_dense_stain_are_found(analyse):
@@ -256,8 +282,9 @@ def platform(request, tmp_path):
         write_pyramid(slide := tmp_path / "case.tif", pixels, 0.25)
         person = make_project(tmp_path / "project", builder(slide, (604, 604), 0.25))
         person.draw("tumour", whole)
+        folders = (tmp_path / f"machine{number}" for number in range(10))
         return SimpleNamespace(
-            sync=lambda marker, status=0: run("sync", person.project, "--marker", marker),
+            sync=lambda *options, status=0: run("sync", person.project, "-o", next(folders), "--marker", *options),
             review=lambda: person.mark_reviewed("tumour"),
             mark=lambda name: person.draw("mark", shapely.Point(92, 92).buffer(9), name),
             state=lambda: snapshot(person.project),
@@ -266,7 +293,7 @@ def platform(request, tmp_path):
     site = request.getfixturevalue("site")
     region = site.draw(image := site.add_image("case.svs", pixels, 0.25), whole)
     return SimpleNamespace(
-        sync=lambda marker, status=0: run("sync", "--marker", marker, "--image", image["id"], status=status),
+        sync=lambda *options, status=0: run("sync", "--image", image["id"], "--marker", *options, status=status),
         review=lambda: site.review(region),
         mark=lambda name: site.draw(image, shapely.Point(92, 92), name),
         state=lambda: site.writes,
@@ -299,6 +326,32 @@ def test_corrections_pass_to_another_kind_only_on_request(platform):
     assert platform.sync("her2").row()["cells"] == "49"
     platform.sync("none")
     assert platform.sync("til").row()["lymphocytes"] == "25"
+
+
+@pytest.mark.parametrize(
+    ("marker", "settings", "changes"),
+    [
+        ("her2", "", "membrane_intense = 1.5"),
+        ("her2", "method = 'published'\nmembrane_centres = [0.4, 0.3, 1, 0.5, 1, 0.9]", "min_cells = 10"),
+        ("til", "", "lymphocyte_dab = 0.3\nlymphocyte_largest = 70"),
+    ],
+    ids=["her2", "published", "til"],
+)
+def test_cells_that_stay_on_the_platform_keep_their_measurements(
+    marker, settings, changes, platform, command, tmp_path
+):
+    def scores(result):
+        row = result.row()
+        counts = [row[name] for name in ("negative", "weak", "moderate", "strong", "her2_score", "lymphocytes")]
+        return [*counts, *(pytest.approx(float(row[f"mean_{name}"] or 0), abs=1e-3) for name in MEMBRANE.readings[:2])]
+
+    (before := tmp_path / "before.toml").write_text(f"[{marker}]\n{settings}")
+    (after := tmp_path / "after.toml").write_text(f"[{marker}]\n{settings}\n{changes}")
+    first, again = (platform.sync(marker, "--profile", before) for _ in range(2))
+    assert scores(again) == scores(first)
+    for result in (first, again):
+        command("rescore", result.folder, "--profile", after)
+    assert scores(again) == scores(first)
 
 
 def scored_patches(folder, marker, mpp, prelabel):

@@ -4,7 +4,7 @@ import cv2
 import numpy as np
 
 from histolink.arrays import Array, Pixels, kernel
-from histolink.cells import EXCLUDED, areas_and_centres
+from histolink.cells import EXCLUDED, VERTICES, areas_and_centres
 from histolink.markers.measure import measure_colours
 from histolink.markers.nuclear import NOT_BROWN, RED, STAIN
 from histolink.markers.reading import Patch, Reading
@@ -85,7 +85,12 @@ def _is_stained(rings: Rings, profile: Profile) -> Array:
     is_dense = (
         (rings.dab > _DENSE) & (rings.ridges > faintest) & (np.median(rings.ridges, axis=1, keepdims=True) > least / 2)
     )
-    return np.asarray(rings.is_brown & ((rings.ridges > least) | is_dense))
+    # Granules, and cytoplasm where it is narrow, have two flanks too, but are no darker than the rest of it.
+    cytoplasm = np.sort(rings.cytoplasm, axis=1)[:, -VERTICES // 4, None]
+    is_stained = rings.is_brown & ((np.minimum(rings.ridges, rings.dab - cytoplasm) > least) | is_dense)
+    # Where three cells meet, a ray runs along the third membrane and finds no outer flank.
+    before, after = (np.roll(np.where(is_stained, rings.dab, np.inf), turn, axis=1) for turn in (1, -1))
+    return np.asarray(is_stained | (rings.dab > (1 - _GRAIN) * (before + after) / 2))
 
 
 def read(patch: Patch) -> Reading:

@@ -9,15 +9,17 @@ from scipy.spatial import KDTree
 from histolink.arrays import Array, kernel
 from histolink.cells import VERTICES
 
-_REACH_UM = 9.0
+_REACH_UM = 12.0
 """The most cytoplasm between a nucleus and its membrane."""
 _FARTHEST_UM = 14.0
-"""From the middle of a nucleus, so that a ray stays within a tile's halo."""
+"""From the middle of a nucleus, so that a ray ends within a tile's halo."""
 _UNSTAINED_UM = 3.0
 """Where no membrane shows, the outline keeps about this far from the nucleus."""
 _FLANK_UM = 3.0
 """A membrane is thin: within this distance on both sides of it, the stain falls."""
 _STEP_UM = 0.5
+_BAND = 3, 7
+"""Steps from the nucleus: clear of its blurred edge, and further apart than a membrane is thick."""
 _OWN_SHARE = 0.6
 """A ray may go this far across the gap to a neighbouring nucleus, since nuclei lie off centre."""
 _NEIGHBOURS = 8
@@ -33,6 +35,8 @@ class Rings(NamedTuple):
     ridges: Array
     """How far the DAB stands above both flanks."""
     dab: Array
+    cytoplasm: Array
+    """The DAB that fills a band round the nucleus."""
     is_brown: Array
     is_seen: Array
     """False where a ray leaves the slide before it could meet a membrane."""
@@ -107,7 +111,7 @@ def _best_ring(gains: Array, lasts: Array, totals: Array, moves: Array, chosen: 
 def _trace(
     dab: Array, brown: Array, centres: Array, directions: Array, starts: Array, lasts: Array, sizes: Array, found: Array
 ) -> None:
-    """`found` gets the radius, ridge, DAB and brownness on each ray. `sizes` are a step and the faintest ridge."""
+    """`found` gets each ray's radius, ridge, DAB, brownness and band. `sizes` are a step and the faintest ridge."""
     stride, faintest = sizes[0], sizes[1]
     flank, usual, most = int(_FLANK_UM / _STEP_UM), _UNSTAINED_UM / _STEP_UM, lasts.max() + 1
     samples = np.empty((VERTICES, most + 2 * flank), np.float32)
@@ -124,6 +128,7 @@ def _trace(
             for step in range(lasts[cell, ray] + 1 + 2 * flank):
                 radius = max(starts[cell, ray] + (step - flank) * stride, 0.0)
                 samples[ray, step] = _between(dab, x + dx * radius, y + dy * radius)
+            found[4, cell, ray] = samples[ray, flank + _BAND[0] : flank + _BAND[1] + 1].min()
             for step in range(lasts[cell, ray] + 1):
                 ridges[ray, step] = ridge = _ridge(samples[ray], step + flank, flank)
                 middle = samples[ray, step + flank]
@@ -149,19 +154,19 @@ def trace_rings(
     dab: Array, brown: Array, centres: Array, nuclei: Array, scanned: Array, mpp: float, faintest: float
 ) -> Rings:
     """`brown` is above zero on brown pixels. `scanned` has the left, top, right and bottom of the slide's pixels."""
-    found = np.zeros((4, len(centres), VERTICES), np.float32)
+    found = np.zeros((5, len(centres), VERTICES), np.float32)
     if not len(centres):
-        return Rings(nuclei, found[1], found[2], found[3] > 0, found[3] > 0)
+        return Rings(nuclei, found[1], found[2], found[4], found[3] > 0, found[3] > 0)
     rays = nuclei - centres[:, None]
     edges = np.maximum(np.hypot(rays[..., 0], rays[..., 1]), 1e-6)
     directions, stride = rays / edges[..., None], _STEP_UM / mpp
     limits = np.maximum(np.minimum(edges + _REACH_UM / mpp, _FARTHEST_UM / mpp), edges + stride)
     neighbours = KDTree(centres).query(centres, _NEIGHBOURS + 1, distance_upper_bound=2 * _FARTHEST_UM / mpp)[1]
     _limits(centres, directions, edges, neighbours, stride, limits)
-    lasts = ((limits - edges) / stride + 1e-6).astype(np.int64)
+    lasts = np.maximum((limits - edges) / stride + 1e-6, 1).astype(np.int64)
     _trace(dab, brown, centres, directions, edges, lasts, np.array([stride, faintest]), found)
-    radii, ridges, amounts, brownness = found
+    radii, ridges, amounts, brownness, bands = found
     smooth = (np.roll(radii, 1, axis=1) + 2 * radii + np.roll(radii, -1, axis=1)) / 4
     beyond = centres[:, None] + directions * (radii + 2 * stride)[..., None]
     is_seen = ((beyond >= scanned[:2]) & (beyond < scanned[2:])).all(axis=2)
-    return Rings(centres[:, None] + directions * smooth[..., None], ridges, amounts, brownness > 0, is_seen)
+    return Rings(centres[:, None] + directions * smooth[..., None], ridges, amounts, bands, brownness > 0, is_seen)
