@@ -14,7 +14,7 @@ import shapely
 from histolink import __version__
 from histolink.arrays import Array, Pixels
 from histolink.cells import MACHINE, PREDICTIONS, Cells, areas_and_centres
-from histolink.classifier.calls import effects
+from histolink.classifier.calls import effects, grades_another_marker
 from histolink.classifier.inputs import inputs_of
 from histolink.classifier.saved import loaded
 from histolink.errors import UnsuitableSlideError
@@ -178,6 +178,11 @@ class Analysis:
 
         `detector` is for a picture cut from a slide, and is normalised by that slide.
         """
+        if grades_another_marker(settings.classes, settings.kind):
+            raise UnsuitableSlideError(
+                f"the classifier's classes ({', '.join(settings.classes)}) are not grades of {settings.marker}: "
+                "analyse it without --classifier, or with one that learnt this marker"
+            )
         self.slide, self.settings = slide, settings
         self.engine, self._workers = engine, workers
         self.mpp = pixel_size(slide.mpp, settings.mpp)

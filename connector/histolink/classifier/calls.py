@@ -6,14 +6,24 @@ import numpy as np
 
 from histolink.arrays import Array
 from histolink.cells import EXCLUDED, UNCLASSIFIED
-from histolink.kinds import OUTLINES, Kind
+from histolink.kinds import LYMPHOCYTE, MEMBRANE, NUCLEAR, OUTLINES, Kind
 from histolink.meanings import AS_FOUND, NOT_COUNTED, POSITIVE, meaning_of
 
 
 def effects(names: Sequence[str], kind: Kind) -> Array:
     """Each class's meaning. A classifier that knows no grade and no tumour only labels, and changes no count."""
     meanings = np.array([meaning_of(name, kind) for name in names], int)
-    return np.full(len(names), AS_FOUND) if kind is OUTLINES or (meanings == NOT_COUNTED).all() else meanings
+    # Lymphocytes are among a tumour classifier's "other" cells, which it would leave out.
+    only_labels = kind is OUTLINES or (meanings == NOT_COUNTED).all() or (kind is LYMPHOCYTE and 1 not in meanings)
+    return np.full(len(names), AS_FOUND) if only_labels else meanings
+
+
+def grades_another_marker(names: Sequence[str], kind: Kind) -> bool:
+    """Whether the classes show that it learnt another kind of stain, as in a folder of ER and HER2 slides."""
+    nuclear = NUCLEAR.classes[1:]
+    foreign = {NUCLEAR: ("0",), MEMBRANE: (*nuclear, "positive"), LYMPHOCYTE: (*nuclear, "0")}.get(kind, ())
+    meanings = set(effects(names, kind).tolist())
+    return any(name.lower() in foreign for name in names) or meanings - {NOT_COUNTED} == {0}
 
 
 def effect_on(measurements: dict[str, Array], names: Sequence[str], kind: Kind) -> Array:
