@@ -113,6 +113,38 @@ def test_points_and_folders_of_crops(tmp_path, command):
     assert "folds are by nucleus" in result.err
 
 
+def test_labels_that_can_both_hold_are_not_flagged(tmp_path):
+    drawn = [tissue(np.ones((300, 300), bool), seed=seed + 1) for seed in range(3)]
+    spellings = (CLASSES, ["negative", *["positive"] * 3], ["Tumor: Negative", "Tumor: 1+", "Tumor: 2+", "3+"])
+    fields = [(own, np.array(names)[own.classes]) for own, names in zip(drawn, spellings, strict=True)]
+    result = histolink.revalidate(save_dataset(tmp_path / "data", fields), tmp_path / "out", panel="linear")
+    assert result.flagged < 0.05 * result.nuclei
+
+
+def test_slivers_of_a_pulled_field_are_left_out(tmp_path, command):
+    dataset, _ = mislabelled(tmp_path / "data")
+    manifest = dataset / "manifest.csv"
+    manifest.write_text(manifest.read_text().replace("mpp", "mpp,slide,x,y").replace("0.5", "0.5,a,0,0"))
+    ids = np.array(Image.open(path := dataset / "labels" / "field0.png"))
+    ids[0, :2] = 9000
+    Image.fromarray(ids).save(path)
+    with (dataset / "classes" / "field0.csv").open("a") as file:
+        file.write("\n9000,strong")
+    result = command("revalidate", dataset, "-o", tmp_path / "out", "--panel", "linear")
+    assert "slivers" in result.err
+    assert "9000" not in {row["id"] for row in table(result.folder / "votes.csv")}
+
+
+def test_a_classifier_does_not_grade_another_kind_of_marker(field, tumour_classifier, tmp_path, prelabel):
+    dataset, _ = mislabelled(tmp_path / "data")
+    graded = histolink.revalidate(dataset, tmp_path / "out", panel="linear", save="linear").classifier
+    for marker in ("her2", "til"):
+        assert f"not grades of {marker}" in prelabel(field, "--marker", marker, "--classifier", graded).err
+    assert prelabel(field, "--marker", "none", "--classifier", graded).row()["predicted"]
+    plain, own = (prelabel(field, "--marker", "til", *more).row() for more in ([], ["--classifier", tumour_classifier]))
+    assert own["lymphocytes"] == plain["lymphocytes"] != "0"
+
+
 def test_unreviewed_machine_labels_are_not_checked_unless_asked(tmp_path, command):
     dataset, _ = mislabelled(tmp_path / "data")
     for path in (dataset / "classes").iterdir():

@@ -70,6 +70,11 @@ def _number(row: _Row, column: str) -> float:
     return value
 
 
+def _name(row: _Row, column: str) -> str:
+    """We put an apostrophe before a name that a spreadsheet would run as a formula."""
+    return row.get(column, "").removeprefix("'")
+
+
 def _origin(row: _Row) -> str:
     if (origin := row.get("origin", "reader").lower()) not in _ORIGINS:
         raise ValueError(f"origin must be one of {', '.join(_ORIGINS)}, not {origin!r}")
@@ -163,7 +168,7 @@ class Field:
                     raise ValueError(f"({x:g}, {y:g}) lies outside the image's {width} x {height} pixels")
                 origins.append(_origin(row))
             places.append((x, y))
-            classes.append(row.get("class", ""))
+            classes.append(_name(row, "class"))
         # A point names a pixel, and stands for its middle.
         centres = np.minimum(np.array(places).reshape(-1, 2) + 0.5, (width - 0.5, height - 0.5))
         return Reference(
@@ -183,7 +188,7 @@ class Field:
         listed: dict[float, tuple[str, str]] = {}
         for number, row in _rows(path, "id", "class", "origin") if path.exists() else []:
             with _at(path, number):
-                label = row.get("class", ""), _origin(row)
+                label = _name(row, "class"), _origin(row)
                 if listed.setdefault(_number(row, "id"), label) != label:
                     raise ValueError(f"id {row['id']} is listed earlier with other values")
         labels = [listed.get(number, ("", "reader")) for number in ids.tolist()]
@@ -220,10 +225,9 @@ def _field(folder: Path, row: _Row, images: dict[str, list[Path]]) -> Field:
         marker=row.get("marker", ""),
         is_reviewed=reviewed in _YES,
         is_unreviewed=reviewed not in _YES and bool(reviewed or "entry" in row),
-        # `pull` puts an apostrophe before a name that a spreadsheet would run as a formula.
-        slide=row.get("slide", "").removeprefix("'"),
+        slide=_name(row, "slide"),
         entry=row.get("entry", ""),
-        region=row.get("region", "").removeprefix("'"),
+        region=_name(row, "region"),
         is_tumour=row.get("tumour", "yes").lower() in _YES,
         label=row.get("label", ""),
         corner=(_number(row, "x"), _number(row, "y")) if "slide" in row and row.keys() & {"x", "y"} else None,

@@ -50,6 +50,14 @@ def is_undecided(class_names: str) -> bool:
     return any(is_ignored(kind) or _NO_NUCLEUS.fullmatch(kind) for kind in _other_kinds(class_names))
 
 
+def can_both_hold(one: str, other: str) -> bool:
+    """Whether two classes may be true of one nucleus, as `positive` and `strong` are, or `Tumor: 1+` and `weak`."""
+    low, high = sorted([meaning_of(one), meaning_of(other)])
+    if low == AS_FOUND:
+        return high != NOT_COUNTED
+    return one == other or low == high != NOT_COUNTED or (low == POSITIVE and high > 0)
+
+
 def label_of(meaning: int, class_name: str, kind: Kind) -> str:
     """For a dataset: our name for a grade, and otherwise the person's own."""
     return kind.class_names[meaning] if meaning >= 0 else "positive" if meaning == POSITIVE else class_name

@@ -10,7 +10,7 @@ import openslide
 from histolink.arrays import Array
 from histolink.errors import HistolinkError, SlideError
 from histolink.slides.openslide_reader import describe, open_scan
-from histolink.slides.picture_reader import open_picture
+from histolink.slides.picture_reader import PICTURE_TYPES, open_picture
 from histolink.slides.slide import Box, Slide
 from histolink.slides.tiff_reader import open_tiff
 
@@ -58,8 +58,8 @@ def _open(path: Path, series: int | None) -> Slide:
     if start[:2] in (b"II", b"MM"):
         slide = open_tiff(path, series)
         return replace(slide, suits_openslide=slide.suits_openslide and vendor is not None)
-    if start == b"\x89PNG" or start[:2] == b"\xff\xd8":
-        return open_picture(path, is_png=start == b"\x89PNG")
+    if start[:2] in PICTURE_TYPES:
+        return open_picture(path, start[:2])
     raise SlideError("it is not a slide that OpenSlide opens, nor a TIFF, PNG or JPEG" if start else "it is empty")
 
 

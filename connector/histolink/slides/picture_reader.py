@@ -1,19 +1,27 @@
-"""PNG and JPEG pictures, which are decoded whole."""
+"""PNG, JPEG and BMP pictures, which are decoded whole."""
 
+from collections.abc import Callable
 from pathlib import Path
 
 import imagecodecs
 import numpy as np
-from PIL import JpegImagePlugin, PngImagePlugin
+from PIL import BmpImagePlugin, Image, JpegImagePlugin, PngImagePlugin
 
 from histolink.slides.samples import check_fits_in_memory, full_scale, to_display
 from histolink.slides.slide import Box, Level, Slide
 
 _UM_PER_INCH = 25_400
+PICTURE_TYPES: dict[bytes, Callable[[Path], Image.Image]] = {
+    b"\x89P": PngImagePlugin.PngImageFile,
+    b"\xff\xd8": JpegImagePlugin.JpegImageFile,
+    b"BM": BmpImagePlugin.BmpImageFile,
+}
+"""By a file's first two bytes."""
 
 
-def open_picture(path: Path, *, is_png: bool) -> Slide:
-    with (PngImagePlugin.PngImageFile if is_png else JpegImagePlugin.JpegImageFile)(path) as header:
+def open_picture(path: Path, start: bytes) -> Slide:
+    with PICTURE_TYPES[start](path) as header:
+        is_png = header.format == "PNG"
         check_fits_in_memory(*header.size)
         dpi = header.info.get("dpi", (0, 0))
         # Pillow would cut a 16-bit PNG to its high bytes, which leaves 12-bit data black.

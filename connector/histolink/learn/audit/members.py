@@ -12,7 +12,7 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
 from histolink.arrays import Array
-from histolink.errors import InputError
+from histolink.errors import InputError, needing
 from histolink.learn.audit.nuclei import Nuclei
 from histolink.parallel import default_workers
 
@@ -97,7 +97,8 @@ class _Estimator:
         return np.asarray(self._model.predict_proba(inputs))
 
     def export(self, path: Path) -> None:
-        from skl2onnx import to_onnx
+        with needing("--save", "learn"):
+            from skl2onnx import to_onnx
 
         path.write_bytes(to_onnx(self._model, self._example, options={"zipmap": False}).SerializeToString())
 
@@ -133,7 +134,8 @@ def panel_of(given: Sequence[str], *, fine_tune: bool) -> list[Member]:
     def member(name: str) -> Member:
         if name in ("linear", "forest"):
             return OnMeasurements(name)
-        from histolink.learn.audit import networks
+        with needing(name, "learn"):
+            from histolink.learn.audit import networks
 
         return networks.Trained(name) if name == "cnn" or fine_tune else networks.Frozen(name)
 

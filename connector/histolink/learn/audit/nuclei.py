@@ -28,6 +28,7 @@ from histolink.segment.loading import load_engine
 from histolink.segment.masks import outlines_of_ids
 from histolink.slides.light import BALANCED_WHITE, balance
 from histolink.slides.opening import open_slide
+from histolink.slides.samples import over
 from histolink.slides.slide import Box
 from histolink.slides.stains import Stains, estimate_haematoxylin
 from histolink.slides.view import View
@@ -115,6 +116,16 @@ def _of_field(field: Field, reference: Reference, wanted: Array, white: Array) -
     return Nuclei(*about, placed.astype(np.float32), *inputs)
 
 
+def _is_sliver(field: Field, reference: Reference) -> Array:
+    """`pull` cuts nuclei at a field's edge, and neither a model nor a person can judge a small piece."""
+    is_sliver = np.zeros(len(reference.ids), bool)
+    if field.corner is not None and (rows := reference.instances) is not None and rows.any():
+        areas = np.bincount(rows.ravel(), minlength=len(is_sliver) + 1)[1:]
+        cut = np.setdiff1d(np.concatenate([rows[0], rows[-1], rows[:, 0], rows[:, -1]]), 0) - 1
+        is_sliver[cut] = areas[cut] < np.median(areas[areas > 0]) / 3
+    return is_sliver
+
+
 def _of_dataset(folder: Path, notes: Notes, *, machine_labels: bool) -> Iterator[Nuclei]:
     def of_slide(slide: list[Field]) -> list[Nuclei]:
         parts, white = [], survey_of(slide, MPP).white
@@ -126,7 +137,9 @@ def _of_dataset(folder: Path, notes: Notes, *, machine_labels: bool) -> Iterator
             wanted = has_class & (reference.is_truth | machine_labels)
             notes.labels(np.sum(~has_class), "because they have no class")
             notes.labels(np.sum(has_class & ~wanted), "as machine-made and unreviewed (--machine-labels takes them)")
-            if wanted.any():
+            is_sliver = wanted & _is_sliver(field, reference)
+            notes.labels(is_sliver.sum(), "as slivers at the edge of a field")
+            if (wanted := wanted & ~is_sliver).any():
                 parts.append(_of_field(field, reference, wanted, white))
         return parts
 
@@ -147,14 +160,16 @@ def _of_sheet(folder: Path, crops: Sequence[_Crop], mpp: float) -> Nuclei:
     middles = (np.array([(place % _SHEET, place // _SHEET) for place in range(len(crops))]) + 0.5) * _CELL
     for crop, middle in zip(crops, middles, strict=True):
         try:
-            with Image.open(crop.path) as picture:
-                sizes.append(picture.size)
-                shown = np.minimum(picture.size, (_CELL - 2) * MPP / mpp)
-                size = np.maximum(2 * np.round(shown * mpp / MPP / 2), 2).astype(int)
-                box = tuple(np.concatenate([picture.size - shown, picture.size + shown]) / 2)
-                small = picture.convert("RGB").resize(size.tolist(), Image.Resampling.BILINEAR, box)
-        except (OSError, Image.DecompressionBombError) as error:
-            raise InputError(f"{crop.path} cannot be read: {error}") from error
+            # As the review will show it. Pillow would make a transparent surround black, and 16-bit grey white.
+            with open_slide(crop.path) as slide:
+                picture = Image.fromarray(over(slide.levels[0].read(slide.bounds), np.full(3, float(BALANCED_WHITE))))
+        except SlideError as error:
+            raise InputError(f"{crop.path}: {error}") from error
+        sizes.append(picture.size)
+        shown = np.minimum(picture.size, (_CELL - 2) * MPP / mpp)
+        size = np.maximum(2 * np.round(shown * mpp / MPP / 2), 2).astype(int)
+        box = tuple(np.concatenate([picture.size - shown, picture.size + shown]) / 2)
+        small = picture.resize(size.tolist(), Image.Resampling.BILINEAR, box)
         sheet.paste(small, (middle - size / 2).astype(int).tolist())
     pixels = np.asarray(sheet)
     outlines = _around(middles, pixels)

@@ -14,6 +14,7 @@ from histolink.arrays import Array
 from histolink.classifier.saved import stack_inputs
 from histolink.learn.audit.members import Member, as_linear, logistic
 from histolink.learn.audit.nuclei import Nuclei
+from histolink.meanings import can_both_hold
 from histolink.results.files import replacing
 
 STACK = "stack"
@@ -93,9 +94,10 @@ class Votes(NamedTuple):
     """From 0 to 1: how little the models believe the label."""
 
 
-def votes_of(voters: Sequence[Opinion], labels: Array) -> Votes:
+def votes_of(voters: Sequence[Opinion], labels: Array, classes: Sequence[str]) -> Votes:
     each = np.stack([opinion.probabilities for opinion in voters])
-    is_wrong, doubts = each.argmax(axis=2) != labels, 1 - each[:, np.arange(len(labels)), labels]
+    fits = np.array([[can_both_hold(label, call) for call in classes] for label in classes])[labels]
+    is_wrong, doubts = ~fits[np.arange(len(labels)), each.argmax(axis=2)], (1 - (each * fits).sum(axis=2)).clip(0)
     # Every vote counts alike, but the ranking listens most to the models with the best Brier scores.
     weights = (np.mean(doubts**2, axis=1, dtype=float) + 1e-3) ** -4
     return Votes(is_wrong, 2 * is_wrong.sum(axis=0) > len(voters), np.average(doubts, axis=0, weights=weights))

@@ -182,7 +182,7 @@ def revalidate(
         cache = output / _CACHE / __version__
         voters, unavailable = _poll(members, nuclei, labels, assigned, seed, cache, progress=progress)
         stack = stacked(voters, labels, assigned) if voters[1:] else None
-        votes, opinions = votes_of(voters, labels), [*voters, *filter(None, [stack])]
+        votes, opinions = votes_of(voters, labels, classes), [*voters, *filter(None, [stack])]
         compared = [*opinions, *filter(None, [outputs.by_thresholds(nuclei, classes, thresholds)])]
         summary: dict[str, Any] = identity | {
             "classes": classes,
