@@ -12,12 +12,14 @@ import numpy as np
 import pytest
 import requests
 import shapely
+from PIL import Image
 from playwright.sync_api import expect
 
 import histolink
 from cytomine_support import nuclei
 from histolink.dataset import read_dataset
 from histolink.reviewing.borderline import Borderline
+from histolink.reviewing.pictures import Camera
 from histolink.reviewing.revalidated import Revalidated
 from histolink.reviewing.store import Decision, Store
 from histolink.slides.synthetic import write_pyramid
@@ -186,6 +188,67 @@ def test_export_makes_a_corrected_copy(points, tmp_path, command):
         assert any(row["percent_positive"] != row["percent_positive_before"] for row in csv.DictReader(lines))
 
 
+def test_keys_and_exports_keep_a_datasets_own_spellings(tmp_path):
+    dataset, _ = mislabelled(tmp_path / "data")
+    for path in (dataset / "classes").iterdir():
+        text = path.read_text().replace("negative", "Negative").replace("weak", "=a")
+        path.write_text(text.replace("moderate", "not a nucleus").replace("strong", "3+"))
+    out = histolink.revalidate(dataset, tmp_path / "out", panel="linear").output
+    queue = Revalidated(out, None, everything=True)
+    assert queue.item(0).choices[:5] == ["Negative", "1+", "2+", "3+", "=a"]
+    decide(out, queue, {rank: queue.item(rank).label for rank in range(30)})
+    old, new = (
+        [own.reference().classes.tolist() for own in read_dataset(path)]
+        for path in (dataset, histolink.review_export(out, tmp_path / "new"))
+    )
+    assert new == old
+
+
+def test_crops_of_any_kind_are_read_as_they_are_shown(tmp_path):
+    for number in range(6):
+        for name, colour in (("brown", (120, 70, 30)), ("blue", (90, 100, 190))):
+            (folder := tmp_path / "crops" / name).mkdir(parents=True, exist_ok=True)
+            pixels = np.zeros((41, 47, 4), np.uint8)
+            pixels[10:30, 13:33] = (*colour, 255)
+            picture = Image.fromarray(pixels)
+            Image.alpha_composite(Image.new("RGBA", picture.size, "white"), picture).convert("RGB").save(
+                folder / f"{number}.bmp"
+            )
+            picture.save(folder / f"{number}.png")
+    Image.new("P", (1, 3)).save(folder / "odd.tif")
+    Image.new("I;16", (700, 30), 30000).save(folder / "odd.png")
+    out = histolink.revalidate(tmp_path / "crops", tmp_path / "out", panel="linear", folds=2).output
+    with np.load(next(out.glob("cache/*/nuclei.npz"))) as read:
+        assert all(
+            crop.min() > 20 for name, crop in zip(read["names"], read["crops"], strict=True) if "odd" not in name
+        )
+    queue = Revalidated(out, None, everything=True)
+    with closing(Camera(queue)) as camera:
+        assert all(camera.shots(queue.item(rank), close_only=False) for rank in range(26))
+
+
+def test_undo_and_a_stale_tab_lose_no_decision(page, audited):
+    other = page.context.new_page()
+    with serving(audited) as (_, links):
+        for own in (page, other):
+            own.goto(links["Ann"])
+            press(own, "g")
+        press(other, "g", "x")
+        press(page, "ArrowRight", "1", "2", "u")
+        expect(page.locator("#grid .changed")).to_have_count(1)
+        press(page, "Enter")
+        expect(page.get_by_role("alert")).to_contain_text("another tab")
+        assert stored(audited) == [("Ann", "not a nucleus", 0)]
+        press(page, "Enter")
+        assert [label for _, label, _ in stored(audited)[1:3]] == ["not a nucleus", "weak"]
+    decide(audited, Revalidated(audited, None, everything=True), {99: "weak"})
+    with serving(audited) as (_, links):
+        page.goto(links["Ann"])
+        press(page, "u")
+        expect(page.get_by_role("alert")).to_contain_text("outside this queue")
+    assert len(stored(audited)) == 17
+
+
 @pytest.fixture
 def near(tmp_path):
     """A profile under which the weak nuclei are borderline."""
@@ -216,6 +279,36 @@ def test_decisions_update_a_result_folder(page, mixed, near, tmp_path, prelabel,
             pass
     command("review", result.folder, "--apply")
     assert result.row() == before
+
+
+def test_a_new_analysis_says_that_it_dropped_the_decisions(field, near, tmp_path, prelabel, command):
+    result = prelabel(field, "--marker", "er", *near)
+    decide(result.folder, Borderline(result.folder, [], everything=False), {0: "not a nucleus"})
+    command("review", result.folder, "--apply")
+    applied = result.row()
+    for marker in ("pr", "er"):
+        assert "review_not_applied" in prelabel(field, "--marker", marker, *near, out=result.folder).row()["flags"]
+    command("rescore", result.folder, "--profile", "default")
+    assert "review_not_applied" in result.row()["flags"]
+    command("review", result.folder, "--apply")
+    command("rescore", result.folder, *near)
+    assert result.row() == applied
+
+
+def test_a_tumour_review_reaches_qupath(mixed, tmp_path, qupath, command):
+    write_pyramid(slide := tmp_path / "case.tif", mixed.pixels(), 0.5)
+    person = make_project(tmp_path / "project", builder(slide, (512, 512)))
+    person.draw("tumour", shapely.box(40, 60, 300, 300))
+    qupath("sync", person.project, "--marker", "er")
+    for detection in list(person.detections)[:12]:
+        person.change(detection, class_name="Stroma")
+    before = qupath("sync", person.project, "--marker", "er").row()
+    dataset = qupath("pull", person.project, "-o", tmp_path / "data").folder
+    out = histolink.revalidate(dataset, tmp_path / "out", panel="linear", machine_labels=True, tumour=True).output
+    queue = Revalidated(out, None, everything=True)
+    decide(out, queue, {next(at for at in range(len(queue.keys)) if queue.item(at).label == "tumour"): "other"})
+    command("qupath", "push", person.project, out)
+    assert int(qupath("sync", person.project, "--marker", "er").row()["cells"]) == int(before["cells"]) - 1
 
 
 def test_decisions_reach_qupath(mixed, near, tmp_path, qupath, command):

@@ -18,6 +18,7 @@ from histolink.pipeline import Analysis, Settings
 from histolink.platforms.folder import content_mark, find_region_files, find_slides, source_stamp
 from histolink.platforms.geojson import read_regions
 from histolink.regions import Region
+from histolink.results.flags import REVIEW_NOT_APPLIED
 from histolink.results.folder import Record, ResultFolder, Source
 from histolink.results.slide_files import SlideDraft
 from histolink.runs import Run, fingerprint, run_slides
@@ -61,11 +62,13 @@ def _prelabel_slide(
             notes.append(_NO_TUMOUR)
         draft.record |= {
             "notes": notes,
+            "reviewed": results.held_decisions(key),
             "nuclei_fingerprint": settings.nuclei_fingerprint(source.mark, slide, options.engine),
         }
         for row in draft.record["rows"]:
             row["flags"] += ["no_roi_file"] * (not settings.field_is_tumour)
             row["flags"] += ["marker_differs_from_name"] * contradicts(path.stem, marker)
+            row["flags"] += [REVIEW_NOT_APPLIED] * draft.record["reviewed"]
         return draft.commit(results, inputs, started)
 
 

@@ -1,5 +1,7 @@
 """What each flag in `scores.csv` tells the reader."""
 
+REVIEW_NOT_APPLIED = "review_not_applied"
+
 MEANINGS = {
     "no_cells": "No nuclei were found, so there is no score.",
     "few_cells": "Fewer nuclei than the profile's min_cells.",
@@ -25,6 +27,7 @@ MEANINGS = {
     "mpp_overridden": "--mpp differs by over 5% from the pixel size in the file.",
     "other_images_in_file": "The file holds several images, and only the largest was analysed.",
     "corrected": "People's corrections to the nuclei are counted.",
+    REVIEW_NOT_APPLIED: "A new analysis replaced scores that held reviewers' decisions: run review --apply again.",
     "mostly_corrected": "People changed or deleted most of the nuclei, which stay so under any model or profile.",
     "readers_disagree": "Readers are evenly split over some nuclei, which keep the model's class.",
     "drawn_nuclei": "Nuclei drawn as annotations or points are counted here, but not in QuPath's own scores.",

@@ -117,6 +117,10 @@ class ResultFolder:
                     records[record["key"]] = record
         return records
 
+    def held_decisions(self, key: str) -> bool:
+        """Whether a review was applied to the slide, in its present result or one that this replaced."""
+        return bool(_read_record(self.path / key / SLIDE).get("reviewed"))
+
     def finished_records(self) -> dict[str, Record]:
         return {key: record for key, record in self.records().items() if record["finished"]}
 
@@ -206,7 +210,7 @@ class ResultFolder:
             return
         # Files go one by one, since the folder may also hold the user's. Old and new are never there together.
         old = checked.result()
-        owner = {name: record[name] for name in ("key", "source", "content_mark")}
+        owner = {name: record[name] for name in ("key", "source", "content_mark", "reviewed") if name in record}
         write_json(folder / SLIDE, {"finished": False, "files": files, "replacing": old} | owner)
         for name in old:
             (folder / name).unlink()

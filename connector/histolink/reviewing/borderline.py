@@ -37,7 +37,10 @@ def split_key(key: str) -> tuple[str, float, float]:
     return slide, x, y
 
 
-def model_classes(record: Record, cells: Cells) -> Array:
+def unreviewed_classes(record: Record, cells: Cells) -> Array:
+    """The model's, or after a sync those on the platform, with people's corrections."""
+    if WITHIN in record["source"]:
+        return cells.classes.copy()
     settings = record["settings"]
     return classify(cells.measurements, stored_profile(settings["profile"]), settings["classes"])
 
@@ -59,12 +62,14 @@ def _part(folder: Path, record: Record, *, everything: bool) -> _Part:
                 is_wanted = (distance_from_cut(cells.measurements, profile) <= BORDERLINE) | everything
                 # On a platform, a reader's class is someone's own correction. Elsewhere it came from this review.
                 is_wanted &= (cells.measurements["origin"] == 0) | (WITHIN not in record["source"])
-                is_wanted &= model_classes(record, cells) != EXCLUDED
+                is_wanted &= unreviewed_classes(record, cells) != EXCLUDED
                 tables.append((cells[is_wanted], table["region"].to_numpy()[is_wanted]))
     if not tables:
         return _Part(record, Cells.none(KINDS[record["settings"]["marker"]]), np.empty(0, object), np.empty(0))
     cells = Cells.join([own for own, _ in tables])
-    cells = Cells(cells.outlines.astype(np.float32), cells.centres, model_classes(record, cells), cells.measurements)
+    cells = Cells(
+        cells.outlines.astype(np.float32), cells.centres, unreviewed_classes(record, cells), cells.measurements
+    )
     return _Part(
         record, cells, np.concatenate([own for _, own in tables]), distance_from_cut(cells.measurements, profile)
     )

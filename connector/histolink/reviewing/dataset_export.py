@@ -35,7 +35,7 @@ def _correct_field(field: Field, verdicts: Mapping[int, Verdict], copy: Path) ->
             label = label if verdict.label == verdict.was else verdict.label
             origin = origin if origin.startswith("reader") else "reader"
         x, y = reference.centres[row].tolist()
-        if label == NOT_A_NUCLEUS:
+        if label == NOT_A_NUCLEUS != reference.classes[row]:
             removed.append(row)
         else:
             rows.append({"id": number, "x": x - 0.5, "y": y - 0.5, "class": label, "origin": origin})
@@ -78,9 +78,11 @@ def _scores(dataset: Path) -> dict[tuple[str, str], dict[str, object]]:
 
 
 def _move_crop(name: str, verdict: Verdict, copy: Path) -> None:
+    if verdict.label == verdict.was:
+        return
     if verdict.label == NOT_A_NUCLEUS:
         (copy / name).unlink()
-    elif verdict.label != verdict.was:
+    else:
         moved = copy.joinpath(verdict.label, *Path(name).parts[1:])
         while moved.exists():
             moved = moved.with_stem(f"{moved.stem}-moved")

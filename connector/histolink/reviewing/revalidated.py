@@ -2,17 +2,19 @@
 
 from collections.abc import Mapping
 from contextlib import AbstractContextManager
+from functools import cache
 from pathlib import Path, PurePosixPath
 from typing import Any
 
 import numpy as np
 
 from histolink.cells import areas_and_centres
-from histolink.dataset import read_dataset
+from histolink.dataset import Field, read_dataset
 from histolink.errors import InputError
 from histolink.kinds import MEMBRANE, NUCLEAR
 from histolink.learn.audit.folder import EVIDENCE, read_summary
 from histolink.learn.audit.nuclei import content_digest, is_dataset
+from histolink.meanings import meaning_of
 from histolink.platforms.relabel import Relabel
 from histolink.reviewing.queue import Item, Queue, Verdict
 from histolink.slides.opening import open_slide
@@ -22,6 +24,21 @@ from histolink.slides.slide import Slide
 def split_key(key: str) -> tuple[str, int]:
     name, _, number = key.rpartition("#")
     return name, int(number)
+
+
+def _choices(classes: list[str]) -> list[str]:
+    """Keys 0 to 3 mean the same in every graded set, even one that lacks a grade, and give its own spellings."""
+    spellings = {meaning_of(name): name for name in reversed(classes)}
+    if not (stained := [spellings[grade] for grade in (1, 2, 3) if grade in spellings]):
+        return classes
+    usual = (MEMBRANE if stained[0].endswith("+") else NUCLEAR).classes
+    return list(dict.fromkeys([*(spellings.get(grade, name) for grade, name in enumerate(usual)), *classes]))
+
+
+def _written_classes(field: Field) -> dict[int, str]:
+    reference = field.reference()
+    assert reference is not None
+    return dict(zip(reference.ids.tolist(), reference.classes.tolist(), strict=True))
 
 
 class Revalidated(Queue):
@@ -45,9 +62,7 @@ class Revalidated(Queue):
         ]
         self.title, self.keys = self.dataset.name, [self._all_keys[row] for row in self._rows.tolist()]
         self._classes: list[str] = summary["classes"]
-        # Keys 0 to 3 mean the same in every graded set, even one that lacks a grade.
-        grades = next((kind.classes for kind in (NUCLEAR, MEMBRANE) if set(kind.classes[1:]) & set(self._classes)), ())
-        self._choices = list(dict.fromkeys([*grades, *self._classes]))
+        self._choices = _choices(self._classes)
 
     def item(self, rank: int) -> Item:
         own, row = self._columns, self._rows[rank]
@@ -83,14 +98,17 @@ class Revalidated(Queue):
     def relabels(self, verdicts: Mapping[str, Verdict]) -> list[Relabel]:
         fields = {field.name: field for field in read_dataset(self.dataset)} if is_dataset(self.dataset) else {}
         rows, relabels = {key: row for row, key in enumerate(self._all_keys)}, []
+        # With --tumour, the reviewer saw a label that the platform does not have.
+        written = cache(_written_classes)
         for key, verdict in verdicts.items():
             if verdict.label != verdict.was:
-                field = fields.get(split_key(key)[0])
+                name, number = split_key(key)
+                field = fields.get(name)
                 if field is None or field.corner is None:
                     raise InputError(
                         f"{self.dataset} was not pulled from a platform, so nothing says where its nuclei lie"
                     )
                 [centre] = areas_and_centres(self._columns["outlines"][None, rows[key]].astype(float))[1]
                 x, y = (centre + field.corner).tolist()
-                relabels.append(Relabel(field.slide, field.entry, x, y, verdict.was, verdict.label))
+                relabels.append(Relabel(field.slide, field.entry, x, y, written(field)[number], verdict.label))
         return relabels

@@ -16,7 +16,7 @@ from werkzeug.exceptions import HTTPException
 
 from histolink.agreement.categorical import cohen_kappas
 from histolink.agreement.intervals import Bootstrap
-from histolink.errors import HistolinkError
+from histolink.errors import HistolinkError, InputError
 from histolink.platforms.relabel import NOT_A_NUCLEUS
 from histolink.reviewing.pictures import Camera
 from histolink.reviewing.queue import Queue
@@ -81,6 +81,10 @@ def create_app(
     def fail(error: sqlite3.Error) -> Any:
         return {"error": f"The database could not be written: {error}"}, 500
 
+    @app.errorhandler(InputError)
+    def decline(error: InputError) -> Any:
+        return {"error": str(error)}, 409
+
     def checked(rank: object) -> int:
         return rank if type(rank) is int and 0 <= rank < len(ranks) else abort(404, "There is no such nucleus.")
 
@@ -132,6 +136,9 @@ def create_app(
                 item = queue.item(checked(ranks.get(key)))
                 if label not in (*item.choices, NOT_A_NUCLEUS):
                     abort(400, "That is not one of its classes.")
+                # Enter in a tab that was left open must not take back a decision that it never showed.
+                if "seen" in body and (decided := store.label(g.reviewer, key)) not in (body["seen"][key], label, None):
+                    abort(409, f"Not saved: in another tab you called {item.place} {decided}. Check, and decide again.")
                 decisions.append(Decision(key, item.label, label))
         except (AttributeError, KeyError, TypeError):
             abort(400, "It needs labels, by nucleus.")
@@ -140,6 +147,6 @@ def create_app(
 
     @app.post("/api/undo")
     def undo() -> Any:
-        return [ranks[key] for key in store.undo(g.reviewer) if key in ranks]
+        return [ranks[key] for key in store.undo(g.reviewer, ranks)]
 
     return app

@@ -4,7 +4,7 @@ import secrets
 import sqlite3
 import threading
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import NamedTuple
@@ -88,16 +88,18 @@ class Store:
                 database.executemany("INSERT INTO decisions VALUES (NULL, ?, ?, ?, ?, ?, ?, ?)", rows)
             self._standing[reviewer].update({own.nucleus: own for own in decisions})
 
-    def undo(self, reviewer: str) -> list[str]:
+    def undo(self, reviewer: str, queued: Container[str] | None = None) -> list[str]:
         """Take back the reviewer's last step, and return its nuclei."""
         with self._lock:
             with self._database as database:
                 last = "SELECT step FROM standing WHERE reviewer = ? ORDER BY step DESC LIMIT 1"
                 if (step := database.execute(last, (reviewer,)).fetchone()) is None:
                     return []
+                of_step = "SELECT nucleus FROM decisions WHERE reviewer = ? AND step = ? ORDER BY id"
+                nuclei = [row[0] for row in database.execute(of_step, (reviewer, *step))]
+                if queued is not None and not all(nucleus in queued for nucleus in nuclei):
+                    raise InputError("Your last step was on nuclei outside this queue, so it stays. --all queues them.")
                 database.execute("INSERT INTO undone VALUES (?, ?)", (*step, _now()))
-            of_step = "SELECT nucleus FROM decisions WHERE reviewer = ? AND step = ? ORDER BY id"
-            nuclei = [row[0] for row in database.execute(of_step, (reviewer, *step))]
             earlier = "SELECT nucleus, was, label FROM standing WHERE nucleus = ? AND reviewer = ? ORDER BY id DESC"
             for nucleus in nuclei:
                 self._standing[reviewer].pop(nucleus, None)

@@ -15,11 +15,14 @@ export function shape(tag, attributes = {}) {
 
 const placed = ([x, y, width, height]) => ({ x, y, width, height });
 
-export function drawShot(svg, nucleus, name) {
+// `zoom` enlarges the middle.
+export function drawShot(svg, nucleus, name, zoom = 1) {
   const shot = nucleus[name];
   svg.replaceChildren();
   if (!shot) return svg;
-  svg.setAttribute("viewBox", shot.box.join(" "));
+  const [x, y, width, height] = shot.box;
+  const trim = (1 - 1 / zoom) / 2;
+  svg.setAttribute("viewBox", [x + trim * width, y + trim * height, width / zoom, height / zoom].join(" "));
   svg.append(shape("image", { href: shot.picture, preserveAspectRatio: "none", ...placed(shot.box) }));
   if (name === "map") {
     const [[cx, cy]] = nucleus.outline;

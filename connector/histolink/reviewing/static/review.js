@@ -13,6 +13,7 @@ const fetched = new Map();
 let session;
 let shown = []; // One nucleus, a grid of them, or none when all are decided.
 let selected = 0;
+let unsaved = []; // The grid as it was before each choice in it.
 let lastRank = 0;
 let isGrid = false;
 let isBlind = sessionStorage.blind === "true";
@@ -25,7 +26,7 @@ async function ask(path, body) {
     throw new Error(`The server does not answer${body ? ", so that was NOT saved" : ""}. Start it again, and carry on here.`);
   });
   const answer = await response.json();
-  if (!response.ok) throw new Error(answer.error);
+  if (!response.ok) throw new Error(answer.error, { cause: response.status });
   return answer;
 }
 
@@ -59,7 +60,7 @@ function renderSingle(nucleus) {
 function tile(nucleus, place) {
   const majority = evidence(nucleus)?.majority;
   const caption = element("figcaption", "", standing(nucleus), element("small", "", majority ? `panel: ${majority.label}` : ""));
-  const figure = element("figure", "", drawShot(shape("svg"), nucleus, "close"), caption);
+  const figure = element("figure", "", drawShot(shape("svg"), nucleus, "close", 1.5), caption);
   figure.classList.toggle("selected", place === selected);
   figure.classList.toggle("changed", standing(nucleus) !== nucleus.label);
   figure.onclick = () => act(() => (selected = place));
@@ -80,6 +81,7 @@ function render() {
   $("finished").hidden = Boolean(nucleus);
   if (isGrid) $("grid").replaceChildren(...shown.map(tile));
   else if (nucleus) renderSingle(nucleus);
+  if (isGrid) $("grid").children[selected]?.scrollIntoView({ block: "nearest" });
   const labels = nucleus ? [...nucleus.choices.entries(), ["x", NOT_A_NUCLEUS]] : [];
   $("choices").replaceChildren(...labels.map(([key, label]) => choice(String(key), label, nucleus)));
   $("accept").hidden = !evidence(nucleus ?? {})?.majority;
@@ -117,6 +119,7 @@ async function show(ranks) {
   // Copies, so that an unconfirmed choice in the grid is never taken for a stored one.
   shown = (await Promise.all(ranks.map(nucleusAt))).map((nucleus) => ({ ...nucleus }));
   selected = 0;
+  unsaved = [];
   lastRank = ranks[0] ?? lastRank;
 }
 
@@ -128,17 +131,32 @@ async function showUndecided(from) {
   ranks.slice(size).reduce((before, rank) => before.then(() => nucleusAt(rank)), Promise.resolve()).catch(() => {});
 }
 
+// Shows what another tab has decided, and keeps the choices made here.
+async function catchUp() {
+  fetched.clear();
+  for (const nucleus of shown) nucleus.decision = (await nucleusAt(nucleus.rank)).decision;
+  if (!isGrid) delete shown[0].pending;
+  render();
+}
+
 async function save() {
   if (shown.some((nucleus) => nucleus.problem)) throw new Error("A nucleus that cannot be seen cannot be decided.");
   const labels = Object.fromEntries(shown.map((nucleus) => [nucleus.key, standing(nucleus)]));
-  await ask("decisions", { labels, blind: isBlind });
+  const seen = Object.fromEntries(shown.map((nucleus) => [nucleus.key, nucleus.decision]));
+  await ask("decisions", { labels, seen, blind: isBlind }).catch(async (error) => {
+    if (error.cause === 409) await catchUp();
+    throw error;
+  });
   for (const nucleus of shown) forget(nucleus.rank);
   $("saved").textContent = isGrid ? `Saved ${shown.length} nuclei.` : `Saved ${shown[0].rank + 1}: ${standing(shown[0])}.`;
   await showUndecided(shown.at(-1).rank + 1);
   refresh().catch(() => {});
 }
 
+const remember = () => unsaved.push({ place: selected, choices: shown.map((nucleus) => nucleus.pending) });
+
 async function choose(label) {
+  if (isGrid) remember();
   shown[selected].pending = label;
   if (isGrid) return move(1);
   const [nucleus] = shown;
@@ -148,6 +166,7 @@ async function choose(label) {
 async function takePanels() {
   if (!evidence(shown[0] ?? {})?.majority) return;
   if (!isGrid) return choose(shown[0].evidence.majority.label);
+  remember();
   for (const nucleus of shown) nucleus.pending ??= nucleus.evidence.majority.label;
 }
 
@@ -159,6 +178,11 @@ async function move(step) {
 }
 
 async function undo() {
+  if (unsaved.length) {
+    const { place, choices } = unsaved.pop();
+    shown.forEach((nucleus, at) => (nucleus.pending = choices[at]));
+    return (selected = place);
+  }
   const ranks = await ask("undo", {});
   $("saved").textContent = ranks.length ? `Undone: ${ranks.length} decision${ranks.length > 1 ? "s" : ""}.` : "Nothing to undo.";
   if (!ranks.length) return;
