@@ -18,7 +18,7 @@ from histolink.dataset import Field
 from histolink.errors import InputError
 from histolink.learn.evaluation_report import Gallery, defined, page, write_tables
 from histolink.learn.verdict import judging_noted
-from histolink.progress import slide_bar
+from histolink.progress import counted
 from histolink.results.new_folder import new_folder
 from histolink.segment.engine import Engine
 from histolink.segment.loading import Model, engine_for
@@ -95,7 +95,7 @@ def evaluate_lymphocytes(
             name: Gallery(folder / "overlays" / name, [own._replace(nuclei=1) for own in fields])
             for name, (fields, _) in sets.items()
         }
-        for name, label in slide_bar([(name, label) for name in sets for label in engines], shown=progress):
+        for name, label in counted([(name, label) for name in sets for label in engines], "trial", shown=progress):
             about = {"dataset": name, "model": label, "engine": engines[label].name}
             summary, own = _measure(engines[label], *sets[name], galleries[name], label)
             rows.append(about | {"truth": "places" if sets[name][1] else "counts"} | summary)

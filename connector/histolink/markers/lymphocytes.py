@@ -18,7 +18,7 @@ SURE_BOX = 0.5
 _ACROSS_RIM_UM = np.array([-1.5, -1, -0.5, 0, 0.5, 1])
 _RAYS = 16
 _BROWN = 0.2
-_CLOSEST_UM = 5.0
+CLOSEST_UM = 5.0
 """No two lymphocytes' centres are closer than this. Thick brown rings are often outlined twice."""
 _CONTEXT_UM = 14.0
 _LEAST_COUNTERSTAIN = 0.02
@@ -64,7 +64,7 @@ def _is_deposit(patch: Patch, centres: Array, core: Array) -> Array:
     return np.asarray((hue < _PURE_DAB) | (is_barren & (hue < _DENSE_DAB)))
 
 
-def _repeats(centres: Array, strength: Array, distance: float) -> list[int]:
+def repeats_among(centres: Array, strength: Array, distance: float) -> list[int]:
     """The rows that lie too close to a stronger one that stays."""
     pairs = KDTree(centres).query_pairs(distance, output_type="ndarray")
     pairs = np.take_along_axis(pairs, np.argsort(-strength[pairs], axis=1, kind="stable"), axis=1)
@@ -85,7 +85,7 @@ def read(patch: Patch, found: Detections, colours: Colours) -> Reading:
         colour[brown[_is_deposit(patch, centres[brown], colours.core[brown])]] = NOT_BROWN
         # A fragment must not displace the cell that it belongs to.
         strength = ring[brown] * np.minimum(areas[brown] * patch.mpp**2 / 20, 1) ** 4 * (colour[brown] < RED)
-        is_kept[brown[_repeats(centres[brown], strength, _CLOSEST_UM / patch.mpp)]] = False
+        is_kept[brown[repeats_among(centres[brown], strength, CLOSEST_UM / patch.mpp)]] = False
     measurements = {"ring_dab": ring, "box_score": box_scores, "colour": colour, "sharpness": colours.sharpness}
     return Reading(found.only(is_kept), {name: values[is_kept] for name, values in measurements.items()})
 

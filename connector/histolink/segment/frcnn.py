@@ -12,7 +12,7 @@ from safetensors.torch import load_file
 
 from histolink.arrays import Array, Pixels
 from histolink.cells import VERTICES
-from histolink.markers.lymphocytes import _CLOSEST_UM, _repeats
+from histolink.markers.lymphocytes import CLOSEST_UM, repeats_among
 from histolink.segment.builtin import SHIPPED, BuiltinEngine
 from histolink.segment.engine import Detections, Detector, Survey, Tiling
 from histolink.segment.frcnn_design import FRCNN, stored_design
@@ -63,7 +63,7 @@ class FrcnnEngine:
         is_whole = (boxes[:, 2:] - boxes[:, :2]).min(axis=1) * mpp >= _THINNEST_UM
         boxes, scores = boxes[is_whole], scores[is_whole]
         # A small box inside a larger one passes NMS, and would count its cell twice.
-        repeats = _repeats((boxes[:, :2] + boxes[:, 2:]) / 2, scores, _CLOSEST_UM / mpp)
+        repeats = repeats_among((boxes[:, :2] + boxes[:, 2:]) / 2, scores, CLOSEST_UM / mpp)
         return np.delete(boxes, repeats, axis=0), np.delete(scores, repeats)
 
     def _nuclei_outside(self, boxes: Array, balanced: Pixels, mpp: float) -> Detections:

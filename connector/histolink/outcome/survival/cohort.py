@@ -89,7 +89,7 @@ def read_cohort(
         causes = "; ".join(f"{name} ({cause})" for name, cause in leaking.items())
         if named:
             notes.append(
-                f"These are used because you named them, but the figures then overstate what is known at diagnosis: {causes}."
+                f"Used as you named them, though the figures then overstate what is known at diagnosis: {causes}."
             )
         else:
             notes.append(

@@ -8,9 +8,10 @@ from pathlib import Path
 
 import numpy as np
 
+from histolink.agreement.headings import stains_in
 from histolink.agreement.software import Software, loosely, value_in
 from histolink.errors import InputError
-from histolink.markers.names import SPELLINGS, stains_in
+from histolink.markers.names import SPELLINGS
 from histolink.outcome.patches.folders import SUMMARY
 from histolink.outcome.survival.clinical import Column
 from histolink.results.folder import without_suffix

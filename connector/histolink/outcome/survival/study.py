@@ -89,10 +89,8 @@ def _image_gain(cohort: Cohort, folds: Array, risk: Array, without: Array) -> tu
     if value is None or low is None or high is None:
         return gain, "Too few patients with slides had an event to tell whether the image features add anything."
     verdict = "add to the table" if low > 0 else "make the model worse" if high < 0 else "add nothing that can be shown"
-    return (
-        gain,
-        f"The image features {verdict}: C-index {value:+.3f} ({low:+.3f} to {high:+.3f}), in {own.sum():,} patients with slides.",
-    )
+    figure = f"C-index {value:+.3f} ({low:+.3f} to {high:+.3f})"
+    return gain, f"The image features {verdict}: {figure}, in {own.sum():,} patients with slides."
 
 
 def _patients_table(cohort: Cohort, folds: Array, risks: dict[str, Array]) -> bytes:
