@@ -27,6 +27,9 @@ if TYPE_CHECKING:
     from histolink.reviewing.commands import cytomine_push, qupath_push, review, review_apply, review_export
     from histolink.runs import Run
     from histolink.score import Score, score_counts
+    from histolink.service.cytomine import cytomine_watch
+    from histolink.service.folder import prelabel_watch
+    from histolink.service.qupath import qupath_watch
 
 __version__ = "0.1.0"
 __all__ = [
@@ -48,16 +51,19 @@ __all__ = [
     "cytomine_pull",
     "cytomine_push",
     "cytomine_sync",
+    "cytomine_watch",
     "demo",
     "evaluate",
     "export",
     "prelabel",
+    "prelabel_watch",
     "prognose_fit",
     "prognose_predict",
     "qupath_create",
     "qupath_pull",
     "qupath_push",
     "qupath_sync",
+    "qupath_watch",
     "rescore",
     "revalidate",
     "review",
@@ -101,6 +107,9 @@ _HOMES = {
     "qupath_sync": "platforms.qupath.sync",
     "rescore": "rescoring",
     "score_counts": "score",
+    "cytomine_watch": "service.cytomine",
+    "prelabel_watch": "service.folder",
+    "qupath_watch": "service.qupath",
 }
 
 

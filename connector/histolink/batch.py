@@ -72,6 +72,25 @@ def _prelabel_slide(
         return draft.commit(results, inputs, started)
 
 
+class Prelabeller:
+    """What `prelabel` does to each slide."""
+
+    def __init__(self, options: Options, rois: AnyPath | None, all_tumour: bool) -> None:
+        if options.settings.roi_classes and rois is None:
+            raise InputError("--roi-class chooses among the regions of --rois, which was not given")
+        self._options, self._has_rois, self._all_tumour = options, rois is not None, all_tumour
+        self.description = options.describe(rois=rois, all_tumour=all_tumour)
+
+    def work(self, source: Source, key: str, results: ResultFolder, regions: list[Region] | None) -> Record:
+        is_tumour = not self._has_rois or regions is not None
+        settings = replace(self._options.settings, all_tumour=self._all_tumour, field_is_tumour=is_tumour)
+        return _prelabel_slide(source, key, results, regions, settings, self._options)
+
+
+def source_of(slide: Path) -> Source:
+    return Source(slide.name, str(slide), content_mark(slide))
+
+
 def prelabel(
     slides: AnyPath | Iterable[AnyPath],
     output: AnyPath,
@@ -87,8 +106,7 @@ def prelabel(
     """
     paths = find_slides(as_paths(slides))
     options = Options(paths, **analysis_options)
-    if options.settings.roi_classes and rois is None:
-        raise InputError("--roi-class chooses among the regions of --rois, which was not given")
+    prelabeller = Prelabeller(options, rois, all_tumour)
     region_files = {} if rois is None else find_region_files(Path(rois), paths)
     regions_in = cache(read_regions)
     if rois is not None and Path(rois).is_file():
@@ -96,10 +114,7 @@ def prelabel(
 
     def work(source: Source, key: str, results: ResultFolder) -> Record:
         file = region_files.get(Path(source.place))
-        own = regions_in(file) if file else None
-        settings = replace(options.settings, all_tumour=all_tumour, field_is_tumour=rois is None or own is not None)
-        return _prelabel_slide(source, key, results, own, settings, options)
+        return prelabeller.work(source, key, results, regions_in(file) if file else None)
 
-    sources = [Source(path.name, str(path), content_mark(path)) for path in paths]
-    description = options.describe(rois=rois, all_tumour=all_tumour)
-    return run_slides(Path(output), sources, work, description, progress=options.progress)
+    sources = [source_of(path) for path in paths]
+    return run_slides(Path(output), sources, work, prelabeller.description, progress=options.progress)

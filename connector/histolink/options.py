@@ -59,9 +59,9 @@ def as_names(given: str | Sequence[str], whole: Collection[str] = ()) -> list[st
 
 
 class Options:
-    """`slides` are the paths that the rows of a slides table are matched to."""
+    """`slides` are the paths that the rows of a slides table are matched to; None leaves that to `match_table`."""
 
-    def __init__(self, slides: Sequence[Path], **given: Unpack[AnalysisOptions]) -> None:
+    def __init__(self, slides: Sequence[Path] | None, **given: Unpack[AnalysisOptions]) -> None:
         if unknown := given.keys() - AnalysisOptions.__optional_keys__:
             raise TypeError(f"unexpected keyword {min(unknown)!r}")
         self._given = given
@@ -88,9 +88,16 @@ class Options:
             check_tile(self.settings.tile)
         self._marker = None if (marker := given.get("marker")) is None else parse_marker(marker)
         self._profiles = load_profiles(given.get("profile", "default"))
-        self._entries = {} if (table := given.get("slides_table")) is None else read_slides_table(Path(table), slides)
+        self.table = None if (table := given.get("slides_table")) is None else Path(table)
+        self.match_table(slides or [], more_to_come=slides is None)
         self.engine = load_engine(given.get("engine"), given.get("model"), given.get("model_mpp"))
         self.model_name = Path(model).resolve().name if (model := given.get("model")) else self.engine.name
+
+    def match_table(self, slides: Sequence[Path], *, more_to_come: bool) -> None:
+        self._entries = read_slides_table(self.table, slides, more_to_come=more_to_come) if self.table else {}
+
+    def has_row(self, slide: Path) -> bool:
+        return slide in self._entries
 
     def entry(self, slide: Path) -> Entry:
         """The slide's row of the table, with its gaps filled from the other options."""

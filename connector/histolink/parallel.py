@@ -7,6 +7,8 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from typing import TypeVar
 
+from histolink.stopping import checkpoint
+
 _Item = TypeVar("_Item")
 _Result = TypeVar("_Result")
 
@@ -28,10 +30,12 @@ def ordered_map(
     pending: deque[Future[_Result]] = deque()
     try:
         for item in items:
+            checkpoint()
             pending.append(pool.submit(function, item))
             if len(pending) > 3 * workers:
                 yield pending.popleft().result()
         while pending:
+            checkpoint()
             yield pending.popleft().result()
     finally:
         pool.shutdown(cancel_futures=True)

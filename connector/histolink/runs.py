@@ -86,7 +86,12 @@ def summary(record: Record) -> str:
     return "\n  ".join([", ".join(parts) + flags + outcome, *record["notes"]])
 
 
-def _finish(results: ResultFolder, description: Record, failures: list[Record]) -> None:
+def slides_listed(records: dict[str, Record]) -> Record:
+    """What `run.json` says of them."""
+    return {key: {name: own[name] for name in ("source", "fingerprint", "seconds")} for key, own in records.items()}
+
+
+def summarise_folder(results: ResultFolder, description: Record, failures: list[Record]) -> None:
     """Summarise every finished slide in the folder, from this run or an earlier one."""
     records = results.finished_records()
     for key in description["stale"]:
@@ -94,11 +99,8 @@ def _finish(results: ResultFolder, description: Record, failures: list[Record]) 
             row["flags"].append("stale")
     shown = (results.path / key / FIGURES for key in list(records)[:MOST_SLIDES_IN_DETAIL])
     figures = {path.parent.name: json.loads(path.read_bytes()) for path in shown if path.is_file()}
-    slides = {
-        key: {name: record[name] for name in ("source", "fingerprint", "seconds")} for key, record in records.items()
-    }
     results.finish(
-        description | {"slides": slides, "failures": failures},
+        description | {"slides": slides_listed(records), "failures": failures},
         scores_csv(row for record in records.values() for row in record["rows"]),
         render_report(list(records.values()), figures, failures),
     )
@@ -150,5 +152,6 @@ def run_slides(
             if key not in fresh
             and (key in places or key in previous.get("stale", ()) or record["source"].startswith(all_of or "\0"))
         ]
-        _finish(results, description | {"seconds": round(time.perf_counter() - started, 3), "stale": stale}, failures)
+        description |= {"seconds": round(time.perf_counter() - started, 3), "stale": stale}
+        summarise_folder(results, description, failures)
     return run

@@ -4,6 +4,7 @@ import contextlib
 import itertools
 import re
 import threading
+import time
 from collections import ChainMap
 from typing import Any, NamedTuple
 
@@ -234,8 +235,12 @@ class Cytomine:
 
     def _is_listed(self, item, request):
         query, author = request.query, self.users[item["user"]]
+        if item.get("created", 0) <= int(query.get("afterThan", -1)):
+            return False
         if self.project["hideUsersLayers"] and request.user["id"] not in (*self.managers, item["user"]):
             return False
+        if "users" in query:
+            return str(item["user"]) in query["users"].split(",")
         if "user" in query:
             return item["user"] == found(self.users, int(query["user"]))["id"]
         return not author["algo"] or query.get("includeAlgo", "").lower() == "true"
@@ -243,7 +248,7 @@ class Cytomine:
     @route("GET", "annotation.json")
     def _search(self, request):
         query = request.query
-        if "image" not in query:
+        if not {"image", "project"} & query.keys():
             raise Refusal(400, "Give a project, image or slice")
         shown = {key for key, value in query.items() if key.startswith("show") and value.lower() == "true"} or {
             "showMeta",
@@ -251,12 +256,12 @@ class Cytomine:
         }
         results = []
         for item in reversed((self.reviews if query.get("reviewed") == "true" else self.annotations).values()):
-            if item["image"] == int(query["image"]) and self._is_listed(item, request):
+            if item["image"] == int(query.get("image", item["image"])) and self._is_listed(item, request):
                 result = {"id": item["id"], "class": item["class"]}
                 if "showMeta" in shown:
                     result |= {
                         key: item[key]
-                        for key in ("image", "user", "nbComments", "parentIdent", "reviewUser")
+                        for key in ("image", "user", "created", "updated", "nbComments", "parentIdent", "reviewUser")
                         if key in item
                     }
                 if "showWKT" in shown:
@@ -286,9 +291,8 @@ class Cytomine:
             shape = shape.simplify(0.25)
         given = [(found(self.terms, term)["id"], user["id"]) for term in item.get("term") or []]
         kind = "ontology.AlgoAnnotation" if user["algo"] else "ontology.UserAnnotation"
-        return self._new(
-            kind, self.annotations, image=image["id"], user=user["id"], location=shape.wkt, given=given, nbComments=0
-        )
+        meta = {"image": image["id"], "user": user["id"], "created": int(time.time() * 1000), "nbComments": 0}
+        return self._new(kind, self.annotations, location=shape.wkt, given=given, **meta)
 
     @route("POST", "annotation.json")
     def _add_annotations(self, request):

@@ -20,7 +20,7 @@ from histolink.cli import (
     review,
     train,
 )
-from histolink.cli.console import ConsoleHandler
+from histolink.cli.console import ConsoleHandler, JsonHandler
 from histolink.errors import HistolinkError, SlideError
 
 
@@ -59,7 +59,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         names = [word.partition("=")[0] for word in unknown if word.startswith("-")]
         parser.error(f"unrecognised {'options: ' + ' '.join(names) if names else 'arguments'}")
     run, quiet = options.pop("run"), options.pop("quiet")
-    log, handler = logging.getLogger("histolink"), ConsoleHandler()
+    log, handler = logging.getLogger("histolink"), JsonHandler() if "watch" in options else ConsoleHandler()
     log.addHandler(handler)
     log.setLevel(logging.WARNING if quiet else logging.INFO)
     try:

@@ -1,7 +1,10 @@
 """What commands print."""
 
+import json
 import logging
 import sys
+import traceback
+from datetime import UTC, datetime
 from typing import TYPE_CHECKING
 
 from histolink.errors import InputError
@@ -22,6 +25,26 @@ class ConsoleHandler(logging.Handler):
         stream = sys.stderr if is_warning else sys.stdout
         text = "warning: " * is_warning + record.getMessage()
         tqdm.write(text.encode(stream.encoding, "replace").decode(stream.encoding), stream)
+
+
+class JsonHandler(logging.StreamHandler):  # type: ignore[type-arg]
+    """One JSON object a line, on standard output."""
+
+    def __init__(self) -> None:
+        super().__init__(sys.stdout)
+
+    def format(self, record: logging.LogRecord) -> str:
+        line = {
+            "time": datetime.fromtimestamp(record.created, UTC).isoformat(timespec="milliseconds"),
+            "level": record.levelname.lower(),
+            "event": getattr(record, "event", "message"),
+            "message": record.getMessage(),
+            **getattr(record, "fields", {}),
+        }
+        if record.exc_info:
+            # Only the frames: the errors that led to this one are a library's, and their text is not vetted.
+            line["traceback"] = "".join(traceback.format_tb(record.exc_info[2]))
+        return json.dumps(line)
 
 
 def conclude(run: "Run", shown: str | None = "report.html") -> int:

@@ -11,6 +11,7 @@ from histolink.cli.options import (
     add_push_options,
     add_sync_options,
 )
+from histolink.cli.watch import add_watch_options
 from histolink.platforms.cytomine.apps import SET_BY_SERVER, parameters_of
 
 
@@ -96,6 +97,7 @@ def add_to(commands: Any) -> None:
     )
     _add_choice(sync)
     add_analysis_options(sync)
+    add_watch_options(sync, "cytomine_watch", has_files=False)
 
     pull = add_command(
         actions, "pull", "Write regions, corrected nuclei and readers' scores as a dataset folder.", _pull

@@ -3,6 +3,7 @@ from typing import Any
 import histolink
 from histolink.cli.console import conclude
 from histolink.cli.options import add_analysis_options, add_command, add_roi_class
+from histolink.cli.watch import add_watch_options
 
 
 def _run(**options: Any) -> int:
@@ -24,3 +25,4 @@ def add_to(commands: Any) -> None:
         help="give clinical scores to slides without regions; a control on the glass is then counted too",
     )
     add_analysis_options(parser)
+    add_watch_options(parser, "prelabel_watch")

@@ -11,6 +11,7 @@ from histolink.cli.options import (
     add_roi_class,
     add_sync_options,
 )
+from histolink.cli.watch import add_watch_options
 
 
 def _add_project(parser: argparse.ArgumentParser) -> None:
@@ -53,6 +54,7 @@ def add_to(commands: Any) -> None:
     _add_reading(sync)
     add_sync_options(sync, "PROJECT-histolink, beside it")
     add_analysis_options(sync)
+    add_watch_options(sync, "qupath_watch")
 
     pull = add_command(actions, "pull", "Write regions and corrected nuclei as a dataset folder.", _pull)
     _add_reading(pull)

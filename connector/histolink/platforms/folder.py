@@ -3,7 +3,7 @@
 import hashlib
 import os
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 
@@ -19,14 +19,17 @@ def _refuse(error: OSError) -> None:
     raise InputError(f"{error.filename} cannot be listed: {error.strerror}")
 
 
-def _slides_below(folder: Path) -> Iterator[Path]:
-    visited = set()
-    for parent, folders, names in os.walk(folder, onerror=_refuse, followlinks=True):
-        paths = [Path(parent, name) for name in sorted(names) if not name.startswith(".")]
+def slides_below(
+    folder: Path, on_error: Callable[[OSError], None] = _refuse, outside: Path | None = None
+) -> Iterator[Path]:
+    """Absolute paths, of which none is in the real folder `outside`."""
+    visited = {outside} - {folder.resolve()}
+    for parent, folders, names in os.walk(folder, onerror=on_error, followlinks=True):
         if (real := Path(parent).resolve()) in visited:
             folders.clear()
             continue
         visited.add(real)
+        paths = [real / name for name in sorted(names) if not name.startswith(".")]
         # A QuPath project's thumbnails and the parts of a Hamamatsu set are pictures, but not slides.
         is_project = any(path.suffix == ".qpproj" for path in paths)
         folders[:] = sorted(
@@ -45,21 +48,25 @@ def find_slides(inputs: Sequence[Path]) -> list[Path]:
     for given in inputs:
         if not given.exists():
             raise InputError(f"{given} does not exist")
-        inside = list(_slides_below(given)) if given.is_dir() else [given]
+        # A link keeps its own name, which is the one that the user knows the slide by.
+        inside = list(slides_below(given)) if given.is_dir() else [given.parent.resolve() / given.name]
         if not inside:
             raise InputError(f"{given} holds no slide ({', '.join(sorted(SUFFIXES))})")
         found += inside
-    slides: dict[object, Path] = {}
-    for path in found:
-        # A link keeps its own name, which is the one that the user knows the slide by.
-        path = path.parent.resolve() / path.name
-        series = dicom_series(path) if path.suffix.lower() == ".dcm" else None
-        slides.setdefault((path.parent, series) if series else path, path)
+    return [files[0] for files in by_slide(found)]
+
+
+def by_slide(paths: Iterable[Path], series_of: Callable[[Path], str | None] = dicom_series) -> list[list[Path]]:
+    """The files of a DICOM series go together, and any other stands alone."""
+    slides: dict[object, list[Path]] = {}
+    for path in dict.fromkeys(paths):
+        series = series_of(path) if path.suffix.lower() == ".dcm" else None
+        slides.setdefault((path.parent, series) if series else path, []).append(path)
     return list(slides.values())
 
 
-def source_stamp(slide: Path) -> list[tuple[str, int, int]]:
-    """The name, size and time of each file that holds a slide's pixels."""
+def files_of(slide: Path) -> list[Path]:
+    """Those that may hold its pixels."""
     files = [slide]
     if slide.suffix.lower() == ".mrxs":
         files += sorted(slide.with_suffix("").glob("*"))
@@ -67,6 +74,12 @@ def source_stamp(slide: Path) -> list[tuple[str, int, int]]:
         files = sorted(
             path for path in slide.parent.iterdir() if path.suffix.lower() in (".dcm", ".jpg", slide.suffix.lower())
         )
+    return files
+
+
+def source_stamp(slide: Path) -> list[tuple[str, int, int]]:
+    """The name, size and time of each file that holds a slide's pixels."""
+    files = files_of(slide)
     try:
         return [(file.name, (status := file.stat()).st_size, status.st_mtime_ns) for file in files]
     except OSError as error:
@@ -85,29 +98,44 @@ def content_mark(slide: Path) -> str:
     return mark.hexdigest()
 
 
-def find_region_files(rois: Path, slides: Sequence[Path]) -> dict[Path, Path]:
-    """One file serves every slide. In a folder, a slide's file has its name, with or without its extension."""
-    if rois.is_file():
-        return dict.fromkeys(slides, rois)
-    if not rois.is_dir():
-        raise InputError(f"--rois {rois} does not exist")
+def list_region_files(folder: Path) -> list[Path]:
+    if not folder.is_dir():
+        raise InputError(f"--rois {folder} does not exist")
+    return sorted(path for path in folder.rglob("*") if path.name.lower().endswith(tuple(geojson.SUFFIXES)))
+
+
+def match_region_files(
+    folder: Path, listed: Sequence[Path], slides: Sequence[Path]
+) -> tuple[dict[Path, Path], dict[Path, str]]:
+    """A slide's file has its name, with or without its extension. Also says for which slides that is ambiguous."""
     by_name = defaultdict(list)
-    for path in sorted(rois.rglob("*")):
-        name = comparable(path.relative_to(rois).as_posix())
-        if suffix := next((suffix for suffix in geojson.SUFFIXES if name.endswith(suffix)), None):
-            by_name[name.removesuffix(suffix)].append(path)
+    for path in listed:
+        name = comparable(path.relative_to(folder).as_posix())
+        suffix = next(suffix for suffix in geojson.SUFFIXES if name.endswith(suffix))
+        by_name[name.removesuffix(suffix)].append(path)
     files: dict[Path, Path] = {}
     owners: dict[Path, Path] = {}
+    doubts: dict[Path, str] = {}
     for slide in slides:
         matches = next((by_name[name] for name in spellings(slide) if name in by_name), [])
         if len(matches) > 1:
-            raise InputError(f"both {matches[0]} and {matches[1]} could be the regions of {slide.name}")
-        if matches:
+            doubts[slide] = f"both {matches[0]} and {matches[1]} could be the regions of {slide.name}"
+        elif matches:
             files[slide] = matches[0]
             if (owner := owners.setdefault(matches[0], slide)) != slide:
-                raise InputError(
+                doubts[slide] = doubts[owner] = (
                     f"{matches[0]} fits both {owner} and {slide}: add the slide's extension or folder to its path"
                 )
+    return files, doubts
+
+
+def find_region_files(rois: Path, slides: Sequence[Path]) -> dict[Path, Path]:
+    """One file serves every slide, and a folder has one for each."""
+    if rois.is_file():
+        return dict.fromkeys(slides, rois)
+    files, doubts = match_region_files(rois, list_region_files(rois), slides)
+    if doubts:
+        raise InputError(next(iter(doubts.values())))
     if not files:
         raise InputError(f"no file in {rois} is named after a slide, as {slides[0].stem}.geojson would be")
     return files

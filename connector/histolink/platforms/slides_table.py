@@ -38,13 +38,14 @@ def comparable(name: str) -> str:
 
 def spellings(slide: Path) -> list[str]:
     """Every ending of a slide's path, with and without its extension, longest first."""
-    names = {slide.name, slide.stem, slide.stem.removesuffix(".ome")}
-    tails = (slide.parts[start:] for start in range(len(slide.parts)))
-    return sorted({comparable(str(Path(*tail[:-1], name))) for tail in tails for name in names}, key=len, reverse=True)
+    names = {comparable(name) for name in (slide.name, slide.stem, slide.stem.removesuffix(".ome"))}
+    folders = comparable(slide.as_posix().removesuffix(slide.name)).split("/")
+    tails = ("/".join(folders[start:]) for start in range(len(folders)))
+    return sorted({tail + name for tail in tails for name in names}, key=len, reverse=True)
 
 
-def read_slides_table(path: Path, slides: Sequence[Path]) -> dict[Path, Entry]:
-    """Rows that match no slide, and slides that have no row, are logged."""
+def read_slides_table(path: Path, slides: Sequence[Path], *, more_to_come: bool = False) -> dict[Path, Entry]:
+    """Rows that match no slide, and slides that have no row, are logged unless there are `more_to_come`."""
     by_spelling = defaultdict(list)
     for slide in slides:
         for spelling in spellings(slide):
@@ -78,6 +79,8 @@ def read_slides_table(path: Path, slides: Sequence[Path]) -> dict[Path, Entry]:
                 raise InputError(f"{cells['slide']!r} is listed earlier with other values")
         except InputError as error:
             raise InputError(f"{path}, row {number}: {error}") from error
+    if more_to_come:
+        return entries
     if not entries:
         raise InputError(
             f"{path} names none of the slides; they are called {', '.join(slide.name for slide in slides[:3])}, ..."

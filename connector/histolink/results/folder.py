@@ -110,12 +110,18 @@ class ResultFolder:
 
     def records(self) -> dict[str, Record]:
         """What the folder holds for each slide key, finished or not. People's folders and copies are passed over."""
-        records = {}
-        for path in sorted(self.path.glob(f"[!.]*/{SLIDE}")):
-            with suppress(NotOursError):
-                if (record := _read_record(path))["key"] == path.parent.name:
-                    records[record["key"]] = record
-        return records
+        keys = (path.parent.name for path in sorted(self.path.glob(f"[!.]*/{SLIDE}")))
+        return {key: record for key in keys if (record := self.record(key))}
+
+    def record(self, key: str) -> Record:
+        """Empty if the folder holds none of ours under that key."""
+        with suppress(NotOursError):
+            if (record := _read_record(self.path / key / SLIDE)).get("key") == key:
+                return record
+        return {}
+
+    def finished_record(self, key: str) -> Record:
+        return record if (record := self.record(key)).get("finished") else {}
 
     def held_decisions(self, key: str) -> bool:
         """Whether a review was applied to the slide, in its present result or one that this replaced."""
@@ -129,11 +135,13 @@ class ResultFolder:
         records = self.records()
         by_place = {record["source"]: key for key, record in records.items()}
         keys = {source: by_place[source.place] for source in sources if source.place in by_place}
-        claimed = set(keys.values())
+        claimed, marks = set(keys.values()), {source.mark for source in sources}
         unclaimed = {
             record["content_mark"]: key
             for key, record in records.items()
-            if key not in claimed and not os.path.lexists(record["source"].split(WITHIN)[0])
+            if key not in claimed
+            and record["content_mark"] in marks
+            and not os.path.lexists(record["source"].split(WITHIN)[0])
         }
         for source in sources:
             if source not in keys and source.mark in unclaimed:
@@ -170,7 +178,7 @@ class ResultFolder:
         """Mark the folder as unfinished, and return the last run's record."""
         previous = self.last_run()
         _check_ours(self.path, _SUMMARIES, previous)
-        shutil.rmtree(self._draft, ignore_errors=True)
+        self.discard_draft()
         carried = {"stale": previous.get("stale", []), "files": _present(self.path, _SUMMARIES)}
         write_json(self.path / RUN, {"finished": False} | description | carried)
         for name in _SUMMARIES:
@@ -182,7 +190,9 @@ class ResultFolder:
         description = description | {
             "files": {name: hashlib.sha256(data).hexdigest() for name, data in contents.items()}
         }
-        write_json(self.path / RUN, {"finished": False} | description)
+        # A watch replaces its summaries where they lie, so an interruption may leave either version.
+        replacing = _check_ours(self.path, _SUMMARIES, self.last_run())
+        write_json(self.path / RUN, {"finished": False, "replacing": replacing} | description)
         for name, data in contents.items():
             write_atomically(self.path / name, data)
         write_json(self.path / RUN, {"finished": True} | description)
@@ -194,7 +204,10 @@ class ResultFolder:
         try:
             yield self._draft
         finally:
-            shutil.rmtree(self._draft, ignore_errors=True)
+            self.discard_draft()
+
+    def discard_draft(self) -> None:
+        shutil.rmtree(self._draft, ignore_errors=True)
 
     def commit(self, key: str, record: Record) -> None:
         folder = self.path / key

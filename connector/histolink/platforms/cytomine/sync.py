@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection
 from dataclasses import dataclass, replace
 from functools import cache, partial
 from pathlib import Path
-from typing import Any, Unpack
+from typing import Unpack, cast
 from urllib.parse import urlsplit
 
 import numpy as np
@@ -15,7 +15,7 @@ from histolink.errors import InputError
 from histolink.markers.names import OUTLINES_ONLY, guess_marker
 from histolink.options import AnalysisOptions, AnyPath, Options
 from histolink.pipeline import Analysis
-from histolink.platforms.cytomine.credentials import Login, credentials_from
+from histolink.platforms.cytomine.credentials import Credentials, Login, credentials_from
 from histolink.platforms.cytomine.frame import acceptable
 from histolink.platforms.cytomine.image import Image
 from histolink.platforms.cytomine.metadata import Owner
@@ -60,6 +60,12 @@ class Wishes:
     whole_tissue: bool = False
     all_tumour: bool = False
     forget_deletions: bool = False
+
+    def __post_init__(self) -> None:
+        if self.push not in PUSH_CHOICES:
+            raise InputError(f"--push must be one of {', '.join(PUSH_CHOICES)}, not {self.push!r}")
+        if self.all_tumour and not self.whole_tissue:
+            raise InputError("--all-tumour is for --whole-tissue, which was not given")
 
 
 BeforeRegion = Callable[[float], None]
@@ -227,54 +233,64 @@ class _ImageSync:
         }
 
 
+def host_name(credentials: Credentials) -> str:
+    return safe_name(urlsplit(credentials.origin).netloc)
+
+
+def result_folder(credentials: Credentials, project: int, output: AnyPath | None) -> Path:
+    if output is not None:
+        return Path(output)
+    return (
+        platformdirs.user_data_path("histolink", appauthor=False) / "cytomine" / host_name(credentials) / str(project)
+    )
+
+
 class ProjectSync:
     """Making one checks all that can be known to fail before any analysis."""
 
-    def __init__(self, project: Project, choice: Choice, wishes: Wishes, given: AnalysisOptions) -> None:
-        if wishes.push not in PUSH_CHOICES:
-            raise InputError(f"--push must be one of {', '.join(PUSH_CHOICES)}, not {wishes.push!r}")
-        if wishes.all_tumour and not wishes.whole_tissue:
-            raise InputError("--all-tumour is for --whole-tissue, which was not given")
+    def __init__(self, project: Project, choice: Choice, wishes: Wishes, given: AnalysisOptions | Options) -> None:
         self._project, self._wishes, self._selection = project, wishes, Selection(project, choice)
-        self._options = Options([table_name(info["id"], image_name(info)) for info in self._selection.images], **given)
+        self.names = {info["id"]: table_name(info["id"], image_name(info)) for info in self._selection.images}
+        """What a slides table calls each image."""
+        self._options = given if isinstance(given, Options) else Options(list(self.names.values()), **given)
         # Images that will be refused for want of a pixel size go first, so that nobody waits to hear it.
-        self._images = sorted(self._selection.images, key=self._has_pixel_size)
-        self._host = safe_name(urlsplit(project.server.http.credentials.origin).netloc)
+        self.images = sorted(self._selection.images, key=self._has_pixel_size)
+        self._host = host_name(project.server.http.credentials)
 
     def _has_pixel_size(self, info: Item) -> bool:
         return is_believable(self._options.settings.mpp or stated_mpp(info))
 
-    def _source(self, info: Item) -> Source:
+    def source(self, info: Item) -> Source:
         place = f"{self._project.server.http.credentials.origin}/{self._project.id}{WITHIN}{info['id']}"
         return Source(safe_name(image_name(info)), place, f"{self._host} {info['id']}")
 
-    def _with_image(
-        self, info: Item, earlier: EarlierResults, work: Callable[[_ImageSync], Record | str]
-    ) -> Record | str:
+    def _with_image(self, info: Item, earlier: Record, work: Callable[[_ImageSync], Record | str]) -> Record | str:
         if not (
             self._has_pixel_size(info) or self._wishes.whole_tissue or self._project.server.annotations(info["id"])
         ):
             return nothing_to_do()
-        image = _ImageSync(
-            self._project, info, self._selection, self._options, self._wishes, earlier.of(self._source(info))
-        )
+        image = _ImageSync(self._project, info, self._selection, self._options, self._wishes, earlier)
         with image.slide:
             return work(image)
 
-    def default_folder(self) -> Path:
-        return (
-            platformdirs.user_data_path("histolink", appauthor=False) / "cytomine" / self._host / str(self._project.id)
-        )
+    def sync(
+        self, info: Item, key: str, results: ResultFolder, earlier: Record, before_region: BeforeRegion | None = None
+    ) -> Record | str:
+        return self._with_image(info, earlier, lambda image: image.run(self.source(info), key, results, before_region))
 
     def describe(self, output: Path) -> Run:
         run, earlier = Run(output, [], [], []), EarlierResults(output)
-        for info in self._images:
-            run.attempt(image_name(info), lambda info=info: str(self._with_image(info, earlier, _ImageSync.describe)))  # type: ignore[misc]
+
+        def plan(info: Item) -> str:
+            return str(self._with_image(info, earlier.of(self.source(info)), _ImageSync.describe))
+
+        for info in self.images:
+            run.attempt(image_name(info), partial(plan, info))
         return run
 
     def run(self, output: Path, before_region: BeforeRegion | None = None) -> Run:
         self._project.check_writable()
-        images, earlier = {self._source(info): info for info in self._images}, EarlierResults(output)
+        images, earlier = {self.source(info): info for info in self.images}, EarlierResults(output)
         numbers = {source: number for number, source in enumerate(images)}
 
         def work(source: Source, key: str, results: ResultFolder) -> Record | str:
@@ -282,16 +298,19 @@ class ProjectSync:
                 assert before_region is not None
                 before_region((numbers[source] + share) / len(images))
 
-            return self._with_image(
-                images[source], earlier, lambda image: image.run(source, key, results, before_region and report)
-            )
+            return self.sync(images[source], key, results, earlier.of(source), before_region and report)
 
         description = self._options.describe(host=self._host, project=self._project.id, push=self._wishes.push)
         return run_slides(output, list(images), work, description, progress=self._options.progress)
 
 
-class _Keywords(Login, Choice, AnalysisOptions, total=False):
+class Keywords(Login, Choice, AnalysisOptions, total=False):
     pass
+
+
+def analysis_options(keywords: Keywords) -> AnalysisOptions:
+    others = Login.__optional_keys__ | Choice.__optional_keys__
+    return cast(AnalysisOptions, {name: value for name, value in keywords.items() if name not in others})
 
 
 def cytomine_sync(
@@ -303,17 +322,14 @@ def cytomine_sync(
     all_tumour: bool = False,
     forget_deletions: bool = False,
     dry_run: bool = False,
-    **keywords: Unpack[_Keywords],
+    **keywords: Unpack[Keywords],
 ) -> Run:
     """Analyse the regions of every image in a Cytomine project, and push nuclei, scores and files to it.
 
     The options are those of `histolink cytomine sync`. A dry run logs its plan and writes nothing.
     """
-    others = Login.__optional_keys__ | Choice.__optional_keys__
-    given: Any = {name: value for name, value in keywords.items() if name not in others}
-    with Server(credentials_from(keywords)) as server:
-        sync = ProjectSync(
-            Project(server, project), keywords, Wishes(push, whole_tissue, all_tumour, forget_deletions), given
-        )
-        folder = sync.default_folder() if output is None else Path(output)
+    credentials, wishes = credentials_from(keywords), Wishes(push, whole_tissue, all_tumour, forget_deletions)
+    with Server(credentials) as server:
+        sync = ProjectSync(Project(server, project), keywords, wishes, analysis_options(keywords))
+        folder = result_folder(credentials, project, output)
         return sync.describe(folder) if dry_run else sync.run(folder)

@@ -3,7 +3,6 @@
 import base64
 import hmac
 import random
-import time
 from email.utils import formatdate
 from typing import Any
 from urllib.parse import urljoin, urlsplit
@@ -14,6 +13,7 @@ from requests.adapters import HTTPAdapter
 
 from histolink.errors import InputError, SlideError
 from histolink.platforms.cytomine.credentials import Credentials
+from histolink.stopping import checkpoint
 
 CONNECTIONS = 6
 """At most this many requests are in flight."""
@@ -42,7 +42,7 @@ class LoginError(InputError):
 
 
 def back_off(attempt: int) -> None:
-    time.sleep(min(FIRST_WAIT * 2**attempt, 20) * random.uniform(0.5, 1))
+    checkpoint(min(FIRST_WAIT * 2**attempt, 20) * random.uniform(0.5, 1))
 
 
 def signature(private_key: str, *fields: str) -> str:

@@ -10,10 +10,15 @@ from histolink.results.files import file_digest, replacing
 FIRST_BACKUP, LAST_BACKUP = "data.qpdata.before-histolink", "data.qpdata.before-last-sync"
 
 
+def spare_files(entry: Entry) -> list[Path]:
+    """Where QuPath keeps the old data during a save."""
+    return [entry.folder / (entry.data_file.name + suffix) for suffix in (".bkp", ".backup")]
+
+
 def has_data(entry: Entry) -> bool:
     """False for an image that has never been saved. One whose save is under way, or was cut short, is an error."""
-    for suffix in (".bkp", ".backup"):
-        if (spare := entry.data_file.with_name(entry.data_file.name + suffix)).exists():
+    for spare in spare_files(entry):
+        if spare.exists():
             raise SlideError(f"{spare} shows that QuPath is saving it or was interrupted: open and save it in QuPath")
     return entry.data_file.exists()
 

@@ -1,7 +1,7 @@
 """`qupath sync`: analyse each image's annotations, and write nuclei and scores back into the project."""
 
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
@@ -58,23 +58,37 @@ class _Planned:
     stains: Stains | None
 
 
-def _source(project: Project, entry: Entry) -> Source:
+def source_of(project: Project, entry: Entry) -> Source:
     return Source(file_name(entry), f"{project.file}{WITHIN}{entry.id}", entry.mark)
 
 
-class _Sync:
+def result_folder(project: Project, output: AnyPath | None) -> Path:
+    return project.folder.with_name(f"{project.folder.name}-histolink") if output is None else Path(output)
+
+
+class EntrySync:
+    """`afresh` says that the nuclei in the project came from other pixels, whatever their fingerprint."""
+
     def __init__(
-        self, project: Project, store: Store, locator: Locator, options: Options, folder: Path, forget_deletions: bool
+        self,
+        project: Project,
+        store: Store,
+        locator: Locator,
+        options: Options,
+        earlier: Callable[[Source], Record],
+        *,
+        forget_deletions: bool = False,
+        afresh: bool = False,
     ) -> None:
         self._project, self._store, self._locator, self._options = project, store, locator, options
-        self._earlier, self._forget_deletions = EarlierResults(folder), forget_deletions
+        self._earlier, self._forget_deletions, self._afresh = earlier, forget_deletions, afresh
 
     @contextmanager
     def _planned(self, entry: Entry, data: ImageData) -> Iterator[_Planned]:
         if data.image_type == "FLUORESCENCE":
             raise UnsuitableSlideError("its image type is fluorescence; only brightfield is analysed")
         path, options = self._locator.find(entry), self._options
-        name, earlier = table_name(entry.id, entry.name), self._earlier.of(_source(self._project, entry))
+        name, earlier = table_name(entry.id, entry.name), self._earlier(source_of(self._project, entry))
         given = options.entry(name)
         with open_entry(entry, path) as slide:
 
@@ -83,6 +97,8 @@ class _Sync:
 
             mpp = pixel_size(slide.mpp, options.settings.mpp)
             image = Image(data, slide.bounds[:2], mpp, lambda ledger: chosen(ledger)[0])
+            if image.ledger and self._afresh:
+                image.ledger = replace(image.ledger, fingerprint="other-pixels")
             marker, *notes = chosen(image.ledger)
             if image.ledger and image.ledger.marker not in (marker, OUTLINES_ONLY):
                 notes.append(f"The marker is now {marker}; at the last sync it was {image.ledger.marker}.")
@@ -189,14 +205,14 @@ def qupath_sync(
     opened = Project(Path(project))
     opened.class_colours()
     options = Options([table_name(entry.id, entry.name) for entry in opened.entries], **analysis_options)
-    folder = opened.folder.with_name(f"{opened.folder.name}-histolink") if output is None else Path(output)
-    sync = _Sync(opened, open_store(opened, via), Locator(opened, slides), options, folder, forget_deletions)
+    folder, store, locator = result_folder(opened, output), open_store(opened, via), Locator(opened, slides)
+    sync = EntrySync(opened, store, locator, options, EarlierResults(folder).of, forget_deletions=forget_deletions)
     if dry_run:
         run = Run(folder, [], [], [])
         for entry in opened.entries:
             run.attempt(entry.name, partial(sync.describe, entry))
         return run
-    entries = {_source(opened, entry): entry for entry in opened.entries}
+    entries = {source_of(opened, entry): entry for entry in opened.entries}
     description = options.describe(project=opened.file, via=via)
     return run_slides(
         folder,
