@@ -8,11 +8,13 @@ import shutil
 import socket
 import subprocess
 import sys
+import tempfile
 import threading
 import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -374,6 +376,21 @@ def test_a_vanished_share_is_waited_for(share, watch, inbox, drop, tmp_path):
     assert service.get("/readyz").json() == {"status": "ok"}
 
 
+def test_an_unmounted_share_of_regions_is_not_taken_for_deleted_regions(watch, inbox, drop, tmp_path):
+    if not os.access("/dev/shm", os.W_OK) or Path("/dev/shm").stat().st_dev == tmp_path.stat().st_dev:
+        pytest.skip("needs a second file system")
+    save_regions(tmp_path / "share" / "a.geojson", feature(HALF))
+    (rois := tmp_path / "rois").symlink_to(tmp_path / "share")
+    drop("a.png")
+    service = watch(inbox, rois=rois)
+    service.wait("slide_done")
+    with tempfile.TemporaryDirectory(dir="/dev/shm") as mount_point:
+        (tmp_path / "link").symlink_to(mount_point)
+        (tmp_path / "link").replace(rois)
+        assert "no longer mounted" in service.wait("outage", 3)["cause"]
+    assert len(service.events("slide_started")) == 1
+
+
 def test_the_output_is_shared_with_people_and_other_runs_but_not_with_another_watch(
     watch, inbox, drop, command, field, tmp_path
 ):
@@ -601,7 +618,9 @@ def test_cytomine_changes_are_followed_through_outages(watch, site, scan):
     service.wait("slide_skipped")
     site.draw(image, shapely.box(20, 20, 280, 280), user=site.bot)
     assert service.wait("slide_done", 3)["slide"] == "new_PR.svs"
-    assert not service.events("slide_failed")
+    assert not service.idle().events("slide_failed")
+    service.stop()
+    assert not watch(site.project["id"], histolink.cytomine_watch).idle().events("slide_started")
 
 
 def test_wrong_cytomine_keys_end_the_watch_at_once(site, cytomine):

@@ -11,6 +11,7 @@ from histolink.service.backlog import Backlog
 from histolink.service.events import log_event
 from histolink.service.feed import Feed
 from histolink.service.journal import NEW, Journal
+from histolink.service.memory import Memory
 from histolink.service.monitor import Monitor
 from histolink.service.output import WatchedFolder
 from histolink.service.settings import WatchSettings
@@ -32,6 +33,7 @@ class _Loop:
         self._backlog = Backlog(self._journal, settings)
         self._worker = Worker(feed, self._results, self._journal, self._backlog, monitor)
         self._summaries = Summaries(self._results, self._journal, feed, address)
+        self._memory = Memory()
         self._listed: set[str] = set()
         self._scan_seconds, self._summary_seconds = deque([0.0], 2), 0.0
         self._outages, self._trouble = 0, ""
@@ -71,6 +73,7 @@ class _Loop:
             started = time.perf_counter()
             self._summaries.write(self._listed, self._backlog.being_replaced())
             self._summary_seconds = time.perf_counter() - started
+            self._memory.release()
 
     def _measure(self) -> None:
         self._monitor.waiting.set(len(self._backlog))
