@@ -11,7 +11,7 @@ from histolink.arrays import Array
 from histolink.errors import InputError
 from histolink.outcome.survival.clinical import Column, Table
 from histolink.outcome.survival.image_features import image_columns, listed
-from histolink.outcome.survival.leakage import leaks
+from histolink.outcome.survival.leakage import leaks, suspects, tells
 
 _FEWEST_EVENTS = 10
 
@@ -58,45 +58,75 @@ def _varies(column: Column) -> bool:
     return len(np.unique(column.values[~np.isnan(column.values)])) > 1
 
 
+class Choice(NamedTuple):
+    """Headings that the user gave."""
+
+    only: Sequence[str]
+    also: Sequence[str]
+    without: Sequence[str]
+    images_only: bool
+
+
+def _usable(table: Table, headings: Sequence[str], rows: Array, notes: list[str]) -> list[Column]:
+    columns, unusable = [], defaultdict(list)
+    for heading in headings:
+        column = table.column(heading)
+        if isinstance(column, Column) and _varies(column := column._replace(values=column.values[rows])):
+            columns.append(column)
+        else:
+            unusable[column if isinstance(column, str) else "they do not vary"].append(heading)
+    notes += [f"Columns left out because {cause}: {', '.join(names)}." for cause, names in unusable.items()]
+    return columns
+
+
+def _without_leaks(columns: list[Column], named: set[str], time: Array, event: Array, notes: list[str]) -> list[Column]:
+    leaking = leaks(columns, time, event)
+    for names, note in (
+        (leaking.keys() - named, "Columns left out as not known at diagnosis: {}. --include overrides this."),
+        (leaking.keys() & named, "Used as you named them; if not known at diagnosis, they inflate every figure: {}."),
+    ):
+        if names:
+            notes.append(note.format(", ".join(f"{own} ({cause})" for own, cause in leaking.items() if own in names)))
+    if doubtful := suspects([own for own in columns if own.name not in leaking], event):
+        notes.append(
+            f"Used, but as close to the event as another outcome would be: {', '.join(doubtful)}."
+            " --exclude what was not known at diagnosis."
+        )
+    return [own for own in columns if own.name in named or own.name not in leaking]
+
+
 def read_cohort(
     table: Table,
     outcome: tuple[str, str],
     happened: Sequence[str],
-    predictors: Sequence[str],
-    excluded: Sequence[str],
+    choice: Choice,
     results: Sequence[Path],
     notes: list[str],
 ) -> Cohort:
-    """`outcome` has the headings of time and event. With no `predictors`, every usable column is one."""
+    """`outcome` has the headings of time and event. Unless some are chosen, every usable column is a predictor."""
     outcome = table.heading(outcome[0]), table.heading(outcome[1])
     time, event = table.times(outcome[0]), table.events(outcome[1], happened)
     rows = _followed(table, time, event, notes)
-    named, unwanted = (list(dict.fromkeys(map(table.heading, names))) for names in (predictors, excluded))
-    if set(named) & set(outcome):
+    only, also, without = (
+        [table.heading(own) for own in names] for names in (choice.only, choice.also, choice.without)
+    )
+    if (named := {*only, *also}) & set(outcome):
         raise InputError("the time and the event cannot be predictors of themselves")
-    columns, unusable = [], defaultdict(list)
-    for heading in named or [own for own in table.headings if own not in outcome and not table.is_identifier(own)]:
-        if heading not in unwanted:
-            column = table.column(heading)
-            if isinstance(column, Column) and _varies(column := column._replace(values=column.values[rows])):
-                columns.append(column)
-            else:
-                unusable[column if isinstance(column, str) else "they do not vary"].append(heading)
-    notes += [f"Columns left out because {cause}: {', '.join(names)}." for cause, names in unusable.items()]
-
+    if choice.images_only and (named or not results):
+        raise InputError("--images-only needs --results, and takes no --predictors or --include")
+    if not table.patient_heading:
+        notes.append("No column names the patients (--patient), so each row counts as one.")
+    usual = [own for own in table.headings if own not in outcome and not table.is_identifier(own)]
+    headings = (
+        [] if choice.images_only else [own for own in dict.fromkeys((only or usual) + also) if own not in without]
+    )
     time, event, patients = time[rows], event[rows] > 0, [table.patients[row] for row in rows]
-    if leaking := leaks(columns, time, event):
-        causes = "; ".join(f"{name} ({cause})" for name, cause in leaking.items())
-        if named:
-            notes.append(
-                f"Used as you named them, though the figures then overstate what is known at diagnosis: {causes}."
-            )
-        else:
-            notes.append(
-                f"Columns left out because they are not known at diagnosis: {causes}. --predictors overrides this."
-            )
-            columns = [column for column in columns if column.name not in leaking]
+    columns = _without_leaks(_usable(table, headings, rows, notes), named, time, event, notes)
     images = image_columns(results, patients, notes)
+    if telling := [own.name for own in images if tells(np.isnan(own.values).astype(float), event)]:
+        raise InputError(
+            f"having {', '.join(telling)} gives the event away: slides are needed of patients with and without one"
+        )
     if constant := [column.name for column in images if not _varies(column)]:
         notes.append(f"Image features left out because they do not vary: {', '.join(constant)}.")
     if not (columns := [*columns, *(images := list(filter(_varies, images)))]):

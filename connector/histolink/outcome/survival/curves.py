@@ -69,7 +69,7 @@ class Fit(NamedTuple):
         curves = {}
         for name, model in self.models.items():
             if name == COX:
-                curves[name] = model["baseline"] ** np.exp(inputs @ model["weights"]).clip(0, 1e30)[:, None]
+                curves[name] = model["baseline"] ** np.exp(np.minimum(inputs @ model["weights"], 70))[:, None]
             else:
                 curves[name] = (_forest if name == FOREST else _deephit)(model, inputs)
         return curves | ({ENSEMBLE: np.mean(list(curves.values()), axis=0)} if len(curves) > 1 else {})

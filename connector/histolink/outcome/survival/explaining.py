@@ -8,34 +8,36 @@ from typing import Any
 import numpy as np
 import shap
 from scipy import stats
+from sksurv.util import Surv
 from statsmodels.duration.hazard_regression import PHReg
 
 from histolink.arrays import Array
 from histolink.outcome.survival.cohort import Cohort
-from histolink.outcome.survival.curves import COX, Fit, design
+from histolink.outcome.survival.curves import Arrays, Fit, design
+from histolink.outcome.survival.fitting import cox
 from histolink.outcome.survival.measures import harrell
 
 _SHUFFLES, _MOST_SHUFFLED = 2, 1000
 _EXPLAINED, _BACKGROUND = 60, 10
+_SLIGHT_PENALTY = 0.1
+"""Enough to keep the fit finite where predictors repeat each other."""
 
 
-def hazard_ratios(cohort: Cohort, fit: Fit) -> list[dict[str, Any]]:
-    """From the penalised Cox model, with intervals from its curvature."""
-    encoder, model = fit.encoder, fit.models[COX]
+def hazard_ratios(cohort: Cohort, encoder: Arrays) -> list[dict[str, Any]]:
+    """From a Cox model of their own: the penalty that predicts best would pull ratios and intervals far towards 1."""
     inputs, projection = design(encoder, cohort.values), encoder["projection"]
-    information = -PHReg(cohort.time, inputs, cohort.event, ties="efron").hessian(model["weights"])
-    covariance = np.linalg.pinv(information + model["penalty"] * np.eye(len(information)))
-    weights, errors = (
-        projection @ model["weights"],
-        np.sqrt(np.einsum("ij,jk,ik->i", projection, covariance, projection)),
-    )
+    with warnings.catch_warnings(action="ignore"):
+        fitted = cox(inputs, Surv.from_arrays(cohort.event, cohort.time), _SLIGHT_PENALTY).coef_
+    information = -PHReg(cohort.time, inputs, cohort.event, ties="efron").hessian(fitted)
+    covariance = np.linalg.pinv(information + _SLIGHT_PENALTY * np.eye(len(information)))
+    weights, errors = projection @ fitted, np.sqrt(np.einsum("ij,jk,ik->i", projection, covariance, projection))
     rows = []
     for term in np.flatnonzero(errors > 0):
         column, level = cohort.columns[encoder["column"][term]], int(encoder["level"][term])
         if column.levels is None:
             against = f"per {encoder['scale'][term]:.3g} (one SD)"
         else:
-            commonest = np.bincount(column.values[~np.isnan(column.values)].astype(int)).argmax()
+            commonest = encoder["commonest"][encoder["column"][term]]
             against = f"{column.levels[level]} against {column.levels[commonest]}"
         ratio, low, high = np.exp(weights[term] + np.array([0, -1.96, 1.96]) * errors[term]).tolist()
         p = float(2 * stats.norm.sf(abs(weights[term]) / errors[term]))

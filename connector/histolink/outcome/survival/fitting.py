@@ -1,7 +1,7 @@
 """Fits imputation, scaling, selection and the survival models to one set of patients, and to nothing else."""
 
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -28,12 +28,13 @@ _TREES = 200
 
 
 def _encoder(values: Array, is_category: Sequence[bool]) -> Arrays:
-    terms = []
+    terms, commonest = [], np.full(len(is_category), -1)
     for column, (own, has_levels) in enumerate(zip(values.T, is_category, strict=True)):
         known = own[~np.isnan(own)]
-        if has_levels:
+        if has_levels and len(known):
             # The commonest level is the reference, and rare ones go with it. A gap gets each level's share.
             counts = np.bincount(known.astype(int))
+            commonest[column] = counts.argmax()
             levels = [level for level in np.argsort(-counts, kind="stable")[1:] if counts[level] >= _FEWEST_IN_LEVEL]
             terms += [(column, level, counts[level] / len(known), counts[level] / len(known), 1) for level in levels]
         elif len(np.unique(known)) > 1:
@@ -43,9 +44,12 @@ def _encoder(values: Array, is_category: Sequence[bool]) -> Arrays:
         raise InputError(
             f"no predictor varies enough among the patients of a fold: a category needs {_FEWEST_IN_LEVEL}"
         )
-    column, level, fill, mean, scale = np.array(terms, float).T
+    places, level, fill, mean, scale = np.array(terms, float).T
     return {
-        "column": column.astype(int),
+        "column": places.astype(int),
+        "commonest": commonest,
+        "low": np.nanmin(values[:, places.astype(int)], axis=0),
+        "high": np.nanmax(values[:, places.astype(int)], axis=0),
         "level": level,
         "fill": fill,
         "mean": mean,
@@ -54,7 +58,7 @@ def _encoder(values: Array, is_category: Sequence[bool]) -> Arrays:
     }
 
 
-def _inner_scores(inputs: Array, time: Array, event: Array, weights_for: Any) -> Array:
+def _inner_scores(inputs: Array, time: Array, event: Array, weights_for: Callable[[Array, Any], Array]) -> Array:
     """The cross-validated C-index of each column of the weights that `weights_for` fits to a part."""
     folds, scores = assign_folds(event, None, _INNER_FOLDS, 0), []
     for is_out in (folds == fold for fold in range(_INNER_FOLDS)):
@@ -85,7 +89,10 @@ def cox(inputs: Array, outcome: Any, penalty: float) -> Any:
 def _fit_cox(inputs: Array, time: Array, event: Array, times: Array, penalty: float | None) -> Arrays:
     if penalty is None:
         scores = _inner_scores(
-            inputs, time, event, lambda *part: np.column_stack([cox(*part, own).coef_ for own in PENALTIES])
+            inputs,
+            time,
+            event,
+            lambda part, outcome: np.column_stack([cox(part, outcome, own).coef_ for own in PENALTIES]),
         )
         penalty = PENALTIES[int(np.argmax(scores))]
     fitted = cox(inputs, Surv.from_arrays(event, time), penalty)

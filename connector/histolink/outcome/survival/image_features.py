@@ -29,17 +29,24 @@ _Slide = tuple[str, str, dict[str, float]]
 """Its name, its patient if known, and its features."""
 
 
-def _slides_in(folder: Path, notes: list[str]) -> Iterator[_Slide]:
-    if (folder / SUMMARY).is_file():
+def _diagnosed(folder: Path) -> list[_Slide]:
+    try:
         summary = json.loads((folder / SUMMARY).read_bytes())
         # The shares add up to 1, so one of them says nothing new.
         classes = [summary["tumour_class"]] if summary["tumour_class"] else summary["classes"][1:]
-        for slide in summary["slides"]:
-            yield (
-                slide["slide"],
-                slide["patient"],
-                {f"{name} probability": slide["probabilities"][name] for name in classes},
-            )
+        return [
+            # A slide with no tissue has no probabilities.
+            (own["slide"], own["patient"] or "", {f"{name} probability": float(shares[name]) for name in classes})
+            for own in summary["slides"]
+            if (shares := own["probabilities"]) is not None
+        ]
+    except (ValueError, LookupError, TypeError) as error:
+        raise InputError(f"{folder / SUMMARY} is damaged ({error!r}): run diagnose predict again") from error
+
+
+def _slides_in(folder: Path, notes: list[str]) -> Iterator[_Slide]:
+    if (folder / SUMMARY).is_file():
+        yield from _diagnosed(folder)
         return
     software, untumoured = Software(folder), []
     for key, record in software.records.items():
@@ -67,7 +74,12 @@ def image_columns(folders: Sequence[Path], patients: Sequence[str], notes: list[
         rows[loosely(patient)].append(row)
     values: dict[str, dict[int, list[float]]] = defaultdict(lambda: defaultdict(list))
     for folder in folders:
-        slides, strangers = list(_slides_in(folder, notes)), []
+        slides, strangers = [own for own in _slides_in(folder, notes) if own[2]], []
+        if not slides:
+            raise InputError(
+                f"{folder} gives no image features: they take a marker's scores in tumour regions, lymphocyte"
+                " densities, or the probabilities from diagnose predict"
+            )
         for slide, patient, features in slides:
             name = loosely(without_suffix(slide))
             own = rows.get(loosely(patient)) if patient else rows.get(name) or rows.get(_STAIN_AT_END.sub("", name))
@@ -78,16 +90,18 @@ def image_columns(folders: Sequence[Path], patients: Sequence[str], notes: list[
                 for row in own if own and np.isfinite(value) else ():
                     values[feature][row].append(value)
         if len(strangers) == len(slides):
-            example = f" (it has {listed(strangers, 3)}; the table has {listed(patients, 3)})" * bool(slides)
+            example = f" (it has {listed(strangers, 3)}; the table has {listed(patients, 3)})"
             raise InputError(
                 f"no slide of {folder} belongs to a patient of the table{example}: name them with --slides-table"
             )
         if strangers:
-            notes.append(f"{folder} has slides of patients who are not in the table: {listed(strangers)}.")
+            notes.append(
+                f"{folder} has slides of patients who are not in the table, or are left out: {listed(strangers)}."
+            )
     matched = {row for own in values.values() for row in own}
     if folders and (lacking := [patient for row, patient in enumerate(patients) if row not in matched]):
         notes.append(
-            f"{len(lacking):,} patients have no slide, so their image features are imputed: {listed(lacking)}."
+            f"{len(lacking):,} patients have no slide with features, so theirs are imputed: {listed(lacking)}."
         )
     return [
         Column(

@@ -62,7 +62,7 @@ class Judge:
                 weights, gap = pairs(firsts[:, None], rows), risk[firsts, None] - risk[rows]
                 for total, own in zip(sums, (weights * np.where(abs(gap) <= 1e-8, 0.5, gap > 0), weights), strict=True):
                     total += ((self._counts[:, firsts] @ own) * self._counts[:, rows]).sum(axis=1)
-            shares.append(np.divide(*sums, out=np.full(sums.shape[1], np.nan), where=sums[1] > 0))
+            shares.append(np.divide(sums[0], sums[1], out=np.full(sums.shape[1], np.nan), where=sums[1] > 0))
         is_defined = np.isfinite(shares)
         with np.errstate(invalid="ignore"):
             return np.asarray(np.nansum(shares, axis=0) / is_defined.sum(axis=0))

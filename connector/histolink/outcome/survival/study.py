@@ -17,9 +17,9 @@ from histolink.agreement.headings import words_of
 from histolink.arrays import Array
 from histolink.errors import InputError, needing
 from histolink.options import AnyPath, as_classes, as_names, as_paths
-from histolink.outcome.survival.clinical import Table
-from histolink.outcome.survival.cohort import Cohort, read_cohort
-from histolink.outcome.survival.curves import COX, ENSEMBLE, MEMBERS, Fit, design
+from histolink.outcome.survival.clinical import DAYS_IN, Table
+from histolink.outcome.survival.cohort import Choice, Cohort, read_cohort
+from histolink.outcome.survival.curves import ENSEMBLE, MEMBERS, Fit, design
 from histolink.outcome.survival.saved import save
 from histolink.progress import counted
 from histolink.results.files import csv_bytes
@@ -33,8 +33,9 @@ with needing("prognose fit", "survival"):
     from histolink.outcome.survival.horizon import horizon_risks
     from histolink.outcome.survival.measures import Judge, interval, kaplan_meier
 
-_FIVE_YEARS = {"years": 5.0, "months": 60.0, "weeks": 260.9, "days": 1826.0}
+_FIVE_YEARS = {unit: round(5 * DAYS_IN["years"] / days) for unit, days in DAYS_IN.items()}
 _TIMES = 60
+_EVENTS_PER_PREDICTOR = 10
 
 _log = logging.getLogger(__name__)
 
@@ -62,8 +63,8 @@ def _times(cohort: Cohort, unit: str | None, horizon: float | None, notes: list[
         wanted = float(min(np.median(events), np.unique(cohort.time)[-2])) or float(np.unique(cohort.time)[1])
         notes.append(f"{cause}, so the horizon is the median time of the events, {wanted:g}.")
     # Too few are followed past this for a curve to mean much.
-    end = max(np.quantile(cohort.time, 0.95), wanted)
-    return np.union1d(np.linspace(0, end, _TIMES + 1), [wanted]), wanted
+    end = max(float(np.quantile(cohort.time, 0.95)), wanted)
+    return np.union1d(np.linspace(0, end, _TIMES + 1), [wanted]), float(wanted)
 
 
 def _metrics(
@@ -88,9 +89,10 @@ def _image_gain(cohort: Cohort, folds: Array, risk: Array, without: Array) -> tu
     value, low, high = gain.values()
     if value is None or low is None or high is None:
         return gain, "Too few patients with slides had an event to tell whether the image features add anything."
-    verdict = "add to the table" if low > 0 else "make the model worse" if high < 0 else "add nothing that can be shown"
+    other = "the table alone" if len(cohort.columns) > cohort.from_images else "chance"
+    verdict = "improve on" if low > 0 else "do worse than" if high < 0 else "add nothing that can be shown to"
     figure = f"C-index {value:+.3f} ({low:+.3f} to {high:+.3f})"
-    return gain, f"The image features {verdict}: {figure}, in {own.sum():,} patients with slides."
+    return gain, f"The image features {verdict} {other}: {figure}, in {own.sum():,} patients with slides."
 
 
 def _patients_table(cohort: Cohort, folds: Array, risks: dict[str, Array]) -> bytes:
@@ -116,7 +118,7 @@ def _write(
     at = int(np.searchsorted(final.times, summary["horizon"]))
     losses = explaining.permutation_importance(cohort, fits, folds, model)
     rows, shares = explaining.shap_values(cohort, final, model, at)
-    ratios = explaining.hazard_ratios(cohort, final) if COX in final.models else []
+    ratios = explaining.hazard_ratios(cohort, final.encoder)
     importances = [
         {"predictor": name, "c_index_lost": float(loss), "mean_absolute_shap": float(share)}
         for name, loss, share in zip(names, losses, abs(shares).mean(axis=0), strict=True)
@@ -129,9 +131,10 @@ def _write(
         "importance": figures.importance(names, losses),
         "shap": figures.shares(cohort, rows, shares),
     }
-    for name, table in (("hazard_ratios", ratios), ("importance", importances)):
-        if table:
-            (folder / f"{name}.csv").write_bytes(csv_bytes(list(table[0]), table))
+    # Six decimals would write a small p as 0.
+    tables = {"hazard_ratios": [own | {"p": f"{own['p']:.3g}"} for own in ratios], "importance": importances}
+    for name, table in tables.items():
+        (folder / f"{name}.csv").write_bytes(csv_bytes(list(table[0]), table))
     (folder / "patients.csv").write_bytes(_patients_table(cohort, folds, risks))
     (folder / "metrics.json").write_text(json.dumps(summary["metrics"], indent=1), encoding="utf-8")
     save(folder, final, summary | {"log_rank_p": pictures["groups"]["p"]})
@@ -148,8 +151,10 @@ def prognose_fit(
     event_values: str | Sequence[str] = (),
     patient: str | None = None,
     predictors: str | Sequence[str] = (),
+    include: str | Sequence[str] = (),
     exclude: str | Sequence[str] = (),
     results: AnyPath | Iterable[AnyPath] = (),
+    images_only: bool = False,
     models: str | Sequence[str] = MEMBERS,
     select: str = "none",
     penalty: float | None = None,
@@ -172,21 +177,25 @@ def prognose_fit(
         raise InputError("--penalty and --horizon must be above 0, and --seed cannot be negative")
     notes: list[str] = []
     read = Table(Path(table), [time, event], patient)
-    wanted, unwanted = (as_names(own, read.headings) for own in (predictors, exclude))
-    cohort = read_cohort(read, (time, event), as_classes(event_values), wanted, unwanted, as_paths(results), notes)
+    only, also, without = (as_names(own, read.headings) for own in (predictors, include, exclude))
+    choice = Choice(only, also, without, images_only)
+    cohort = read_cohort(read, (time, event), as_classes(event_values), choice, as_paths(results), notes)
     unit = time_unit or next((own for own in _FIVE_YEARS if re.search(rf"\b{own}?\b", words_of(time))), None)
     times, horizon = _times(cohort, unit, horizon, notes)
     if folds > cohort.event.sum() / 2:
         raise InputError(f"{cohort.event.sum()} events are too few for {folds} folds")
+    if cohort.event.sum() < _EVENTS_PER_PREDICTOR * len(cohort.columns):
+        notes.append(
+            f"{cohort.event.sum():,} events are few for {len(cohort.columns)} predictors, so the figures are unsteady"
+            " and the intervals too narrow."
+        )
     assigned, count = assign_folds(cohort.event, None, folds, seed), len(cohort.time)
     for note in notes:
         _log.warning("%s", note)
 
     fit_to = partial(fit, times=times, models=chosen, select=select, penalty=penalty, seed=seed)
-    model, clinical = (
-        ENSEMBLE if chosen[1:] else chosen[0],
-        cohort._replace(columns=cohort.columns[: -cohort.from_images]),
-    )
+    model = ENSEMBLE if chosen[1:] else chosen[0]
+    clinical = cohort._replace(columns=cohort.columns[: len(cohort.columns) - cohort.from_images], from_images=0)
     risks: dict[str, Array] = defaultdict(lambda: np.empty(count))
     curves: dict[str, Array] = defaultdict(lambda: np.empty((count, len(times))))
     fits, without_images, baseline = [], np.zeros(count), np.empty((count, len(times)))
@@ -195,17 +204,17 @@ def prognose_fit(
             fits.append(own := fit_to(cohort, ~is_out))
             for name, predicted in own.curves(cohort.values[is_out]).items():
                 curves[name][is_out], risks[name][is_out] = predicted, own.risks(predicted)
-            inputs, known = design(own.encoder, cohort.values), (cohort.time[~is_out], cohort.event[~is_out])
-            for name, risk in horizon_risks(inputs[~is_out], *known, horizon, inputs[is_out], seed).items():
+            inputs, followed, happened = design(own.encoder, cohort.values), cohort.time[~is_out], cohort.event[~is_out]
+            for name, risk in horizon_risks(inputs[~is_out], followed, happened, horizon, inputs[is_out], seed).items():
                 risks[name][is_out] = risk
-            baseline[is_out] = kaplan_meier(*known, times)
-            if clinical.columns:
+            baseline[is_out] = kaplan_meier(followed, happened, times)
+            if cohort.from_images and clinical.columns:
                 without_images[is_out] = own.risks(fit_to(clinical, ~is_out).curves(clinical.values[is_out])[model])
         judge, at = Judge(cohort.time, cohort.event, assigned), int(np.searchsorted(times, horizon))
         gain, sentence = (
             _image_gain(cohort, assigned, risks[model], without_images) if cohort.from_images else (None, None)
         )
-        summary = {
+        summary: dict[str, Any] = {
             "time": read.heading(time),
             "event": read.heading(event),
             "patients": count,
