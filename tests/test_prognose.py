@@ -373,7 +373,7 @@ def test_cbioportal_data_files_are_read_by_either_header(tmp_path, headings):
 
 
 def test_numbered_rows_signs_and_repeated_patients(tmp_path):
-    table = patients(40).assign(patient=[f"#{row}" for row in range(40)], er=["+", "-"] * 20)
+    table = patients(40).assign(patient=[f"#{row}" for row in range(40)], er=["+", "-", "Positive.", "NEG"] * 10)
     cohort, notes = read(saved(pd.concat([table, table[:1]]).assign(ID=range(41)).iloc[:, [0, -1, -2, 4, 5]], tmp_path))
     assert cohort.patients == table.patient.tolist()
     assert [own.levels for own in cohort.columns] == [("positive", "negative")]

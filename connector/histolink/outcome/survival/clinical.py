@@ -44,7 +44,7 @@ class Column(NamedTuple):
 
 def _cell(text: str) -> str | None:
     tidied = tidy(text)
-    return None if tidied is None or _UNKNOWN.fullmatch(tidied) else tidied
+    return None if tidied is None or _UNKNOWN.fullmatch(tidied) else tidied.removesuffix(".")
 
 
 def _number(text: str) -> float | None:

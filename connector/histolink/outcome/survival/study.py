@@ -173,8 +173,8 @@ def prognose_fit(
     ):
         if not given or set(given) - set(known):
             raise InputError(f"--{option} takes {', '.join(known)}")
-    if seed < 0 or not all(0 < own < np.inf for own in (penalty, horizon) if own is not None):
-        raise InputError("--penalty and --horizon must be above 0, and --seed cannot be negative")
+    if not 0 <= seed < 2**32 or not all(0 < own < np.inf for own in (penalty, horizon) if own is not None):
+        raise InputError("--penalty and --horizon must be above 0, and --seed from 0 to 2^32 - 1")
     notes: list[str] = []
     read = Table(Path(table), [time, event], patient)
     only, also, without = (as_names(own, read.headings) for own in (predictors, include, exclude))
@@ -187,7 +187,7 @@ def prognose_fit(
     if cohort.event.sum() < _EVENTS_PER_PREDICTOR * len(cohort.columns):
         notes.append(
             f"{cohort.event.sum():,} events are few for {len(cohort.columns)} predictors, so the figures are unsteady"
-            " and the intervals too narrow."
+            " and the intervals may be too narrow."
         )
     assigned, count = assign_folds(cohort.event, None, folds, seed), len(cohort.time)
     for note in notes:
