@@ -14,6 +14,8 @@ if TYPE_CHECKING:
     from histolink.learn.evaluation import Evaluation, evaluate
     from histolink.learn.stardist_export import export
     from histolink.learn.training import Training, train
+    from histolink.outcome.patches.prediction import diagnose_predict
+    from histolink.outcome.patches.training import Diagnosis, diagnose_train
     from histolink.outcome.survival.prediction import SurvivalCurves, prognose_predict
     from histolink.outcome.survival.study import Prognosis, prognose_fit
     from histolink.platforms.cytomine.check import cytomine_check
@@ -23,14 +25,16 @@ if TYPE_CHECKING:
     from histolink.platforms.qupath.pull import qupath_pull
     from histolink.platforms.qupath.sync import qupath_sync
     from histolink.profile import Profile
+    from histolink.pushing import cytomine_push, qupath_push
     from histolink.rescoring import rescore
-    from histolink.reviewing.commands import cytomine_push, qupath_push, review, review_apply, review_export
+    from histolink.reviewing.commands import review, review_apply, review_export
     from histolink.runs import Run
     from histolink.score import Score, score_counts
 
 __version__ = "0.1.0"
 __all__ = [
     "Agreement",
+    "Diagnosis",
     "Evaluation",
     "HistolinkError",
     "InputError",
@@ -49,6 +53,8 @@ __all__ = [
     "cytomine_push",
     "cytomine_sync",
     "demo",
+    "diagnose_predict",
+    "diagnose_train",
     "evaluate",
     "export",
     "prelabel",
@@ -81,12 +87,15 @@ _HOMES = {
     "review": "reviewing.commands",
     "review_apply": "reviewing.commands",
     "review_export": "reviewing.commands",
-    "qupath_push": "reviewing.commands",
-    "cytomine_push": "reviewing.commands",
+    "qupath_push": "pushing",
+    "cytomine_push": "pushing",
     "Prognosis": "outcome.survival.study",
     "prognose_fit": "outcome.survival.study",
     "SurvivalCurves": "outcome.survival.prediction",
     "prognose_predict": "outcome.survival.prediction",
+    "Diagnosis": "outcome.patches.training",
+    "diagnose_train": "outcome.patches.training",
+    "diagnose_predict": "outcome.patches.prediction",
     "calibrate": "learn.calibration",
     "Profile": "profile",
     "Run": "runs",

@@ -20,6 +20,7 @@ _MACHINE_MADE = ("machine", "other tool")
 _ORIGINS = (*_MACHINE_MADE, "reader", "reader point")
 _YES, _NO = ("true", "yes", "1"), ("false", "no", "0", "")
 
+PICTURES = (".png", ".jpg", ".jpeg", ".tif", ".tiff", ".bmp")
 MARKS = ("membrane", "nucleus", "other")
 """What the values from 1 mean in `pixels/`."""
 
@@ -120,6 +121,9 @@ class Field:
     """Where it lies on the slide, in level-0 pixels."""
     label: str = ""
     """The whole picture's score or count, as written."""
+    region_class: str = ""
+    is_proposed: bool = False
+    """A model drew its region, and nobody has changed it."""
 
     def pixels(self) -> Pixels:
         with _opened(self.image_path) as image:
@@ -241,11 +245,11 @@ class Field:
         return self._table(path) if path.exists() else None
 
 
-def _field(folder: Path, row: _Row, images: dict[str, list[Path]]) -> Field:
+def _field(folder: Path, row: _Row, images: dict[str, list[Path]], needs_mpp: bool) -> Field:
     name = _text(row, "name")
     if len(found := images.get(name, [])) != 1:
         raise ValueError(f"images/ holds {len(found) or 'no'} files named {name!r}")
-    if (mpp := _number(row, "mpp")) <= 0:
+    if (mpp := _number(row, "mpp") if needs_mpp or "mpp" in row else math.nan) <= 0:
         raise ValueError(f"mpp must be above 0, not {row['mpp']}")
     if (reviewed := row.get("reviewed", "").lower()) not in _YES + _NO:
         raise ValueError(f"reviewed must be true or false, not {row['reviewed']!r}")
@@ -264,11 +268,14 @@ def _field(folder: Path, row: _Row, images: dict[str, list[Path]]) -> Field:
         region=_name(row, "region"),
         is_tumour=row.get("tumour", "yes").lower() in _YES,
         label=row.get("label", ""),
+        region_class=_name(row, "region class"),
+        is_proposed=row.get("region origin", "").lower() == "machine" and reviewed not in _YES,
         corner=(_number(row, "x"), _number(row, "y")) if "slide" in row and row.keys() & {"x", "y"} else None,
     )
 
 
-def read_dataset(folder: Path) -> list[Field]:
+def read_dataset(folder: Path, *, needs_mpp: bool = True) -> list[Field]:
+    """Where it is not needed, a missing pixel size is NaN."""
     manifest = folder / "manifest.csv"
     if not manifest.is_file():
         raise InputError(f"{folder} is not a dataset folder: it has no manifest.csv")
@@ -279,9 +286,26 @@ def read_dataset(folder: Path) -> list[Field]:
         for name in {path.name, path.stem}:
             images.setdefault(name, []).append(path)
     fields: dict[str, Field] = {}
-    for number, row in _rows(manifest, *_MANIFEST, "label"):
+    for number, row in _rows(manifest, *_MANIFEST, "label", "region class", "region origin"):
         with _at(manifest, number):
-            field = _field(folder, row, images)
+            field = _field(folder, row, images, needs_mpp)
             if fields.setdefault(field.name, field) is not field:
                 raise ValueError(f"{field.name!r} is listed twice")
     return list(fields.values())
+
+
+def is_dataset(folder: Path) -> bool:
+    return (folder / "manifest.csv").exists()
+
+
+class Filed(NamedTuple):
+    path: Path
+    label: str
+    group: str
+
+
+def class_folders(folder: Path) -> list[Filed]:
+    """`CLASS/GROUP/x.png`, or `CLASS/x.png` with no group."""
+    paths = sorted(path for path in folder.glob("*/**/*") if path.suffix.lower() in PICTURES)
+    parts = [(path, path.relative_to(folder).parts) for path in paths]
+    return [Filed(path, own[0], own[1] * (len(own) > 2)) for path, own in parts if not any(p[0] == "." for p in own)]

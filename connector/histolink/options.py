@@ -58,6 +58,12 @@ def as_names(given: str | Sequence[str], whole: Collection[str] = ()) -> list[st
     return [part.strip() for part in parts if part.strip()]
 
 
+def checked_workers(workers: int | None) -> int:
+    if workers is not None and workers < 1:
+        raise InputError(f"--workers must be 1 or more, not {workers}")
+    return workers or default_workers()
+
+
 class Options:
     """`slides` are the paths that the rows of a slides table are matched to."""
 
@@ -66,9 +72,7 @@ class Options:
             raise TypeError(f"unexpected keyword {min(unknown)!r}")
         self._given = given
         self.progress = given.get("progress", False)
-        self.workers = default_workers() if (workers := given.get("workers")) is None else workers
-        if self.workers < 1:
-            raise InputError(f"--workers must be 1 or more, not {workers}")
+        self.workers = checked_workers(given.get("workers"))
         folder, borderline_only = given.get("classifier"), given.get("borderline_only", False)
         classifier = None if folder is None else Classifier(Path(folder))
         if borderline_only and not (

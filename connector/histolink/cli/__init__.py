@@ -11,6 +11,7 @@ from histolink.cli import (
     calibrate,
     cytomine,
     demo,
+    diagnose,
     evaluate,
     prelabel,
     prognose,
@@ -44,6 +45,7 @@ def _parser() -> argparse.ArgumentParser:
         evaluate,
         revalidate,
         review,
+        diagnose,
         prognose,
     ):
         command.add_to(commands)

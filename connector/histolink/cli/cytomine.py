@@ -105,7 +105,7 @@ def add_to(commands: Any) -> None:
     add_pull_options(pull)
     _add_choice(pull)
 
-    push = add_command(actions, "push", "Give nuclei the terms that were changed in a review.", _push)
+    push = add_command(actions, "push", "Add a review's changed terms, or predicted regions.", _push)
     _add_login(push)
     add_push_options(push)
 

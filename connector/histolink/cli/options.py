@@ -38,19 +38,23 @@ def add_sync_options(parser: argparse.ArgumentParser, default_folder: str) -> No
     parser.add_argument("--forget-deletions", action="store_true", help="bring back the nuclei that people deleted")
 
 
-def _add_mpp(parser: Any) -> None:
+def add_mpp(parser: Any) -> None:
     parser.add_argument("--mpp", help="µm per pixel, as in 0.25 or 0.25x0.5; overrides the stated size")
 
 
+def add_workers(parser: Any) -> None:
+    parser.add_argument("--workers", type=int, metavar="N", help="threads (default: one for each core, up to 8)")
+
+
 def add_push_options(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("reviewed", metavar="REVIEW", help="the folder that histolink review was run on")
+    parser.add_argument("folder", metavar="FOLDER", help="one that was reviewed, or that diagnose predict wrote")
     parser.add_argument("--dataset", metavar="FOLDER", help="where a revalidated dataset has moved")
-    _add_mpp(parser)
+    add_mpp(parser)
     parser.add_argument("--dry-run", action="store_true", help="print the plan and write nothing")
 
 
 def add_pull_options(parser: argparse.ArgumentParser) -> None:
-    _add_mpp(parser)
+    add_mpp(parser)
     parser.add_argument("--marker", help="that of images that were never synced (default: from the name)")
 
 
@@ -77,11 +81,11 @@ def add_analysis_options(parser: argparse.ArgumentParser) -> None:
         metavar="er|pr|ki67|her2|til|none",
         help="what to score; none gives outlines only (default: from the name)",
     )
-    _add_mpp(group)
+    add_mpp(group)
     add("--profile", help="default, published, or a TOML file of settings for each marker")
     add("--slides-table", metavar="TABLE", help="CSV or xlsx with the columns slide, patient, marker, profile")
     add_model_options(group, "a model folder or file, or the name of a published model")
     add("--classifier", metavar="FOLDER", help="one from revalidate --save, in place of the thresholds")
     add("--borderline-only", action="store_true", help="ask the classifier only about nuclei near a threshold")
     add("--tile-size", type=int, metavar="PIXELS", help="changes speed and memory")
-    add("--workers", type=int, metavar="N", help="threads (default: one for each core, up to 8)")
+    add_workers(group)

@@ -59,7 +59,7 @@ def add_to(commands: Any) -> None:
     pull.add_argument("-o", "--output", required=True, metavar="OUT", help="the dataset folder")
     add_pull_options(pull)
 
-    push = add_command(actions, "push", "Give nuclei the classes that were changed in a review.", _push)
+    push = add_command(actions, "push", "Add a review's changed classes, or predicted regions.", _push)
     _add_project(push)
     add_push_options(push)
 

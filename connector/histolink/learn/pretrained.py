@@ -32,6 +32,14 @@ class Backbone(nn.Module):
         features: Tensor = self.network.forward_features((pixels - self.mean) / self.spread)  # type: ignore[operator]
         return features
 
+    def early_maps(self, pixels: Tensor) -> list[Tensor]:
+        """Those at the end of each stage but the last."""
+        stages = list(range(len(self.network.feature_info) - 1))  # type: ignore[arg-type]
+        maps: list[Tensor] = self.network.forward_intermediates(  # type: ignore[operator]
+            (pixels - self.mean) / self.spread, indices=stages, stop_early=True, intermediates_only=True
+        )
+        return maps
+
     def forward(self, pixels: Tensor) -> Tensor:
         features: Tensor = self.network((pixels - self.mean) / self.spread)
         return features

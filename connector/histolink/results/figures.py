@@ -17,11 +17,10 @@ from histolink.markers.nuclear import RED
 from histolink.pipeline import Analysis, Batch
 from histolink.profile import Profile
 from histolink.results.membrane_figures import example_cells, membrane_plot
-from histolink.results.pictures import data_uri, draw_cells, draw_rings, pixels_in
+from histolink.results.pictures import data_uri, draw_cells, draw_rings, heat_colours, pixels_in
 from histolink.slides.slide import Box
 
 HISTOGRAM_BINS = 80
-HEAT_COLOURS = ((49, 54, 149), (116, 173, 209), (254, 224, 144), (244, 109, 67), (165, 0, 38))
 _THUMBNAIL = 512
 _FIELD = 256
 _FIELD_ZOOM = 2
@@ -113,8 +112,7 @@ class Painter:
             cv2.resize(plane, self._size.tolist())
             for plane in (255 * np.minimum(level, 1), 0.7 * np.clip(2.5 * total / usual - 0.2, 0, 1))
         )
-        scale = cv2.resize(np.array(HEAT_COLOURS, np.uint8)[:, None], (1, 320))[32:288]
-        return cv2.blendLinear(plain, cv2.applyColorMap(share.astype(np.uint8), scale), 1 - opacity, opacity)
+        return cv2.blendLinear(plain, heat_colours(share), 1 - opacity, opacity)
 
     def _thumbnails(self, plain: Pixels, shapes: Sequence[shapely.Geometry]) -> dict[str, str]:
         pictures = {"thumbnail": plain}

@@ -34,6 +34,11 @@ ON_CYTOMINE = re.compile(rf"(https?://[^/]+)/(\d+){WITHIN}(\d+)")
 """The place of a Cytomine image: its origin, project and id."""
 
 
+def with_suffix(name: str, place: str) -> str:
+    """A key for a slide whose name another has too."""
+    return f"{name}~{hashlib.sha256(os.fsencode(place)).hexdigest()[:8]}"
+
+
 def without_suffix(key: str) -> str:
     """The name that a key was made from."""
     return re.sub(r"~[0-9a-f]{8}$", "", key)
@@ -141,9 +146,8 @@ class ResultFolder:
         names = Counter(source.name.casefold() for source in sources if source not in keys)
         names.update(name.casefold() for name in (*records, RUN, *_SUMMARIES))
         for source in sources:
-            suffix = hashlib.sha256(os.fsencode(source.place)).hexdigest()[:8]
             is_free = names[source.name.casefold()] == 1 and not source.name.startswith(".")
-            keys.setdefault(source, source.name if is_free else f"{source.name.lstrip('.')}~{suffix}")
+            keys.setdefault(source, source.name if is_free else with_suffix(source.name.lstrip("."), source.place))
         for key in keys.values():
             if (self.path / key).is_file():
                 raise NotOursError(self.path / key)

@@ -11,6 +11,7 @@ from PIL import Image
 from histolink.arrays import Array, Pixels
 from histolink.kinds import Kind
 
+HEAT_COLOURS = ((49, 54, 149), (116, 173, 209), (254, 224, 144), (244, 109, 67), (165, 0, 38))
 _UNGRADED_COLOURS = ((0, 200, 200), (140, 140, 140))
 
 
@@ -42,3 +43,9 @@ def draw_rings(pixels: Pixels, rings: Any, colour: tuple[int, int, int], thickne
 def draw_cells(pixels: Pixels, outlines: Array, classes: Array, kind: Kind, thickness: int = 1) -> None:
     for grade, colour in enumerate((*kind.colours, *_UNGRADED_COLOURS)):
         draw_rings(pixels, outlines[classes == grade], colour, thickness)
+
+
+def heat_colours(levels: Array) -> Pixels:
+    """From 0 to 255."""
+    scale = cv2.resize(np.array(HEAT_COLOURS, np.uint8)[:, None], (1, 320))[32:288]
+    return cv2.applyColorMap(levels.astype(np.uint8), scale)

@@ -10,9 +10,9 @@ import jinja2
 from histolink import __version__
 from histolink.kinds import KINDS, NUCLEAR
 from histolink.markers.names import LABELS
-from histolink.results.figures import HEAT_COLOURS
 from histolink.results.flags import MEANINGS
 from histolink.results.folder import Record
+from histolink.results.pictures import HEAT_COLOURS
 
 MOST_SLIDES_IN_DETAIL = 40
 

@@ -1,4 +1,4 @@
-"""`review`: serves the page, and carries the decisions into datasets, scores and platforms."""
+"""`review`: serves the page, and carries the decisions into datasets and scores."""
 
 import getpass
 import ipaddress
@@ -7,14 +7,10 @@ import socket
 from collections.abc import Iterable, Sequence
 from contextlib import closing
 from pathlib import Path
-from typing import Unpack
 
 from histolink.errors import InputError, needing
 from histolink.learn.audit.folder import SUMMARY
 from histolink.options import AnyPath, as_classes, as_paths
-from histolink.platforms.cytomine.credentials import Login
-from histolink.platforms.cytomine.relabel import relabel_images
-from histolink.platforms.qupath.relabel import relabel_project
 from histolink.platforms.relabel import Relabel
 from histolink.results.files import csv_bytes
 from histolink.results.folder import RUN
@@ -135,31 +131,5 @@ def review_apply(results: AnyPath, *, progress: bool = False) -> Run:
     return update_scores(Path(results), _verdicts(Path(results)), progress=progress)
 
 
-def _relabels(folder: Path, dataset: AnyPath | None) -> list[Relabel]:
+def relabels_in(folder: Path, dataset: AnyPath | None) -> list[Relabel]:
     return _queue(folder, [dataset] if dataset else []).relabels(_verdicts(folder))
-
-
-def qupath_push(
-    project: AnyPath,
-    reviewed: AnyPath,
-    *,
-    dataset: AnyPath | None = None,
-    slides: AnyPath | Sequence[AnyPath] = (),
-    mpp: str | float | None = None,
-    dry_run: bool = False,
-) -> Run:
-    """Give the nuclei of a QuPath project the classes that reviewers changed in the folder `reviewed`."""
-    return relabel_project(project, _relabels(Path(reviewed), dataset), slides=slides, mpp=mpp, dry_run=dry_run)
-
-
-def cytomine_push(
-    project: int,
-    reviewed: AnyPath,
-    *,
-    dataset: AnyPath | None = None,
-    mpp: str | float | None = None,
-    dry_run: bool = False,
-    **login: Unpack[Login],
-) -> Run:
-    """Give the nuclei of a Cytomine project the terms that reviewers changed in the folder `reviewed`."""
-    return relabel_images(project, _relabels(Path(reviewed), dataset), mpp=mpp, dry_run=dry_run, **login)

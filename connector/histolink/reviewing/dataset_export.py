@@ -10,10 +10,9 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from histolink.dataset import Field, read_dataset
+from histolink.dataset import Field, is_dataset, read_dataset
 from histolink.errors import InputError
 from histolink.kinds import NUCLEAR
-from histolink.learn.audit.nuclei import is_dataset
 from histolink.markers.names import NUCLEAR_MARKERS, parse_marker
 from histolink.meanings import POSITIVE, meaning_of
 from histolink.platforms.relabel import NOT_A_NUCLEUS

@@ -9,11 +9,11 @@ from typing import Any
 import numpy as np
 
 from histolink.cells import areas_and_centres
-from histolink.dataset import Field, read_dataset
+from histolink.dataset import Field, is_dataset, read_dataset
 from histolink.errors import InputError
 from histolink.kinds import MEMBRANE, NUCLEAR
 from histolink.learn.audit.folder import EVIDENCE, read_summary
-from histolink.learn.audit.nuclei import content_digest, is_dataset
+from histolink.learn.audit.nuclei import content_digest
 from histolink.meanings import meaning_of
 from histolink.platforms.relabel import Relabel
 from histolink.reviewing.queue import Item, Queue, Verdict

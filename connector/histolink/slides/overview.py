@@ -1,10 +1,13 @@
 """The whole slide at low power: its white point, and whether it is brightfield at all."""
 
 import math
+from collections import defaultdict
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import cv2
 import numpy as np
+import shapely
 
 from histolink.arrays import Array, Pixels
 from histolink.errors import UnsuitableSlideError
@@ -40,6 +43,19 @@ class Overview:
 
     def to_slide(self, points: Array) -> Array:
         return np.asarray((points + self.view.extent[:2]) * self.view.scale)
+
+    def shapes_of(self, mask: Array) -> Iterator[tuple[shapely.Geometry, tuple[int, int]]]:
+        """The level-0 shape of each part of a mask, with the row and column of a pixel in it."""
+        contours, links = cv2.findContours(mask.view(np.uint8), cv2.RETR_CCOMP, cv2.CHAIN_APPROX_SIMPLE)
+        holes = defaultdict(list)
+        for index, contour in enumerate(contours):
+            if len(contour) > 2:
+                holes[links[0, index, 3]].append((index, contour[:, 0]))
+        for index, shell in holes[-1]:
+            polygon = shapely.Polygon(shell, [ring for _, ring in holes[index]])
+            # Contours run through the centres of the outermost pixels.
+            polygon = shapely.make_valid(polygon, method="structure").buffer(0.5, join_style="mitre").simplify(0.75)
+            yield shapely.transform(polygon, lambda points: self.to_slide(points + 0.5)), (shell[0, 1], shell[0, 0])
 
 
 def channel_range(pixels: Pixels) -> tuple[Array, Array]:

@@ -1,6 +1,5 @@
 """Where the tissue is, and which separate pieces it comes in."""
 
-from collections import defaultdict
 
 import cv2
 import numpy as np
@@ -51,18 +50,9 @@ class Tissue:
 
     def outlines(self) -> list[shapely.Geometry]:
         """The level-0 shape of each piece, margin included."""
-        contours, links = cv2.findContours((self.pieces > 0).view(np.uint8), cv2.RETR_CCOMP, cv2.CHAIN_APPROX_SIMPLE)
-        holes = defaultdict(list)
-        for index, contour in enumerate(contours):
-            if len(contour) > 2:
-                holes[links[0, index, 3]].append((index, contour[:, 0]))
         parts: list[list[shapely.Geometry]] = [[] for _ in self.names]
-        for index, shell in holes[-1]:
-            polygon = shapely.Polygon(shell, [ring for _, ring in holes[index]])
-            # Contours run through the centres of the outermost pixels.
-            polygon = shapely.make_valid(polygon, method="structure").buffer(0.5, join_style="mitre").simplify(0.75)
-            shape = shapely.transform(polygon, lambda points: self.overview.to_slide(points + 0.5))
-            parts[self.pieces[shell[0, 1], shell[0, 0]] - 1].append(shape)
+        for shape, pixel in self.overview.shapes_of(self.pieces > 0):
+            parts[self.pieces[pixel] - 1].append(shape)
         return [shapely.union_all(shapes) for shapes in parts]
 
     def _window(self, bounds: Array) -> tuple[Box, tuple[slice, slice]]:

@@ -81,14 +81,6 @@ def logistic(inputs: Array, labels: Array, strength: float = 1.0) -> Any:
         return make_pipeline(scaler, LogisticRegression(C=strength, max_iter=100).fit(scaler.transform(inputs), labels))
 
 
-def as_linear(fitted: Any) -> Array:
-    """The weights, with a last row of constants, whose softmax is what `logistic` predicts."""
-    scaler, model = fitted[0], fitted[-1]
-    weights = model.coef_ / scaler.scale_
-    table = np.vstack([weights.T, model.intercept_ - weights @ scaler.mean_])
-    return np.hstack([np.zeros_like(table), table]) if table.shape[1] == 1 else table
-
-
 class _Estimator:
     def __init__(self, model: Any, example: Array) -> None:
         self._model, self._example = model, example

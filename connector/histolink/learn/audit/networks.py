@@ -12,8 +12,9 @@ from torch.nn import functional
 from histolink.arrays import Array
 from histolink.classifier.inputs import SIDE
 from histolink.errors import InputError
-from histolink.learn.audit.members import Fitted, UnavailableError, as_linear, logistic
+from histolink.learn.audit.members import Fitted, UnavailableError, logistic
 from histolink.learn.audit.nuclei import Nuclei
+from histolink.learn.linear import as_linear, linear_layer
 from histolink.learn.pretrained import Backbone
 from histolink.learn.torch_trainer import TorchTrainer, frozen_copy, to_onnx
 from histolink.learn.trainer import ramp
@@ -94,10 +95,7 @@ class _Head:
         return np.asarray(self._model.predict_proba(inputs.astype(np.float32)))
 
     def export(self, path: Path) -> None:
-        table = torch.tensor(as_linear(self._model), dtype=torch.float32)
-        head = nn.Linear(len(table) - 1, table.shape[1])
-        head.load_state_dict({"weight": table[:-1].T, "bias": table[-1]})
-        _export(nn.Sequential(_features(self._member.name)[0], head), path)
+        _export(nn.Sequential(_features(self._member.name)[0], linear_layer(as_linear(self._model))), path)
 
 
 class Frozen:

@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, fields
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import shapely
@@ -18,7 +18,7 @@ from histolink.agreement.trial import by_slide, survey_of
 from histolink.arrays import Array, Pixels
 from histolink.cells import DOT_UM, UNCLASSIFIED, VERTICES, areas_and_centres, resampled
 from histolink.classifier.inputs import MPP, SIDE, Inputs, inputs_of
-from histolink.dataset import Field, Reference, read_dataset
+from histolink.dataset import Field, Filed, Reference, class_folders, is_dataset, read_dataset
 from histolink.errors import InputError, SlideError
 from histolink.meanings import NOT_COUNTED, POSITIVE, meaning_of
 from histolink.parallel import default_workers, ordered_map
@@ -34,7 +34,6 @@ from histolink.slides.stains import Stains, estimate_haematoxylin
 from histolink.slides.view import View
 
 MOST_NUCLEI = 500_000
-PICTURES = (".png", ".jpg", ".jpeg", ".tif", ".tiff", ".bmp")
 
 _CROP_MPP = 0.25
 _CELL, _SHEET = SIDE + 8, 16
@@ -65,12 +64,6 @@ class Nuclei:
 
     def __getitem__(self, rows: Array) -> "Nuclei":
         return Nuclei(**{name: values[rows] for name, values in self.to_arrays().items()})
-
-
-class _Crop(NamedTuple):
-    path: Path
-    label: str
-    group: str
 
 
 def _around(points: Array, balanced: Pixels) -> Array:
@@ -147,14 +140,7 @@ def _of_dataset(folder: Path, notes: Notes, *, machine_labels: bool) -> Iterator
         yield from parts
 
 
-def _crops_in(folder: Path) -> list[_Crop]:
-    """`CLASS/GROUP/x.png`, or `CLASS/x.png` with no group."""
-    paths = sorted(path for path in folder.glob("*/**/*") if path.suffix.lower() in PICTURES)
-    parts = [(path, path.relative_to(folder).parts) for path in paths]
-    return [_Crop(path, own[0], own[1] * (len(own) > 2)) for path, own in parts if not any(p[0] == "." for p in own)]
-
-
-def _of_sheet(folder: Path, crops: Sequence[_Crop], mpp: float) -> Nuclei:
+def _of_sheet(folder: Path, crops: Sequence[Filed], mpp: float) -> Nuclei:
     """Crops are laid side by side, so that one pass of the model serves them all."""
     sheet, sizes = Image.new("RGB", (_CELL * _SHEET,) * 2, (BALANCED_WHITE,) * 3), []
     middles = (np.array([(place % _SHEET, place // _SHEET) for place in range(len(crops))]) + 0.5) * _CELL
@@ -182,16 +168,12 @@ def _of_sheet(folder: Path, crops: Sequence[_Crop], mpp: float) -> Nuclei:
 
 
 def _of_crops(folder: Path, mpp: float | None) -> Iterator[Nuclei]:
-    if not (crops := _crops_in(folder)):
+    if not (crops := class_folders(folder)):
         raise InputError(f"{folder} has neither a manifest.csv nor folders of crops by class")
     if mpp is None:
         _log.warning("The crops are taken to be at %g µm per pixel; --mpp gives their size.", _CROP_MPP)
     sheets = (crops[start : start + _SHEET**2] for start in range(0, len(crops), _SHEET**2))
     return ordered_map(lambda own: _of_sheet(folder, own, mpp or _CROP_MPP), sheets, default_workers())
-
-
-def is_dataset(folder: Path) -> bool:
-    return (folder / "manifest.csv").exists()
 
 
 def content_digest(folder: Path) -> str:
@@ -200,7 +182,7 @@ def content_digest(folder: Path) -> str:
     paths = (
         [path for part in parts for path in folder.glob(part)]
         if is_dataset(folder)
-        else [own.path for own in _crops_in(folder)]
+        else [own.path for own in class_folders(folder)]
     )
     listing = [(path.relative_to(folder).as_posix(), file_digest(path)) for path in sorted(paths) if path.is_file()]
     return hashlib.sha256(ascii(listing).encode()).hexdigest()

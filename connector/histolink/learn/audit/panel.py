@@ -12,8 +12,9 @@ from scipy.special import softmax
 
 from histolink.arrays import Array
 from histolink.classifier.saved import stack_inputs
-from histolink.learn.audit.members import Member, as_linear, logistic
+from histolink.learn.audit.members import Member, logistic
 from histolink.learn.audit.nuclei import Nuclei
+from histolink.learn.linear import as_linear
 from histolink.meanings import can_both_hold
 from histolink.results.files import replacing
 

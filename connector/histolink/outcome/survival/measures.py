@@ -8,6 +8,7 @@ from sksurv.metrics import concordance_index_censored
 from sksurv.nonparametric import kaplan_meier_estimator
 
 from histolink.arrays import Array
+from histolink.outcome.resampling import resampled_counts
 
 _RESAMPLES = 500
 _BLOCK = 1000
@@ -33,15 +34,6 @@ def censoring_weights(time: Array, event: Array, horizon: float) -> Array:
     return np.asarray(np.where((event | (time > horizon)) & (followed > 0), 1 / np.maximum(followed, 1e-12), 0))
 
 
-def interval(values: Array) -> dict[str, float | None]:
-    """From a statistic's value and its resamples."""
-    resampled = values[1:][np.isfinite(values[1:])]
-    if not (np.isfinite(values[0]) and len(resampled)):
-        return dict.fromkeys(("value", "low", "high"))
-    low, high = np.quantile(resampled, [0.025, 0.975]).tolist()
-    return {"value": float(values[0]), "low": min(low, float(values[0])), "high": max(high, float(values[0]))}
-
-
 class Judge:
     """Each method gives the statistic and then its resamples. Patients are compared only within their fold.
 
@@ -50,8 +42,7 @@ class Judge:
 
     def __init__(self, time: Array, event: Array, folds: Array) -> None:
         self._time, self._event, self._folds = time, event, folds
-        draws = np.random.default_rng(0).multinomial(len(time), np.full(len(time), 1 / len(time)), _RESAMPLES)
-        self._counts = np.vstack([np.ones(len(time)), draws])
+        self._counts = resampled_counts(len(time), _RESAMPLES)
 
     def _concordance(self, risk: Array, pairs: Callable[[Array, Array], Array]) -> Array:
         """`pairs` weighs each of some patients against each of others. The folds are averaged."""

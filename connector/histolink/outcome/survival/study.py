@@ -17,6 +17,7 @@ from histolink.agreement.headings import words_of
 from histolink.arrays import Array
 from histolink.errors import InputError, needing
 from histolink.options import AnyPath, as_classes, as_names, as_paths
+from histolink.outcome.resampling import interval
 from histolink.outcome.survival.clinical import DAYS_IN, Table
 from histolink.outcome.survival.cohort import Choice, Cohort, read_cohort
 from histolink.outcome.survival.curves import ENSEMBLE, MEMBERS, Fit, design
@@ -31,7 +32,7 @@ with needing("prognose fit", "survival"):
     from histolink.outcome.survival import explaining, figures
     from histolink.outcome.survival.fitting import SELECTIONS, fit
     from histolink.outcome.survival.horizon import horizon_risks
-    from histolink.outcome.survival.measures import Judge, interval, kaplan_meier
+    from histolink.outcome.survival.measures import Judge, kaplan_meier
 
 _FIVE_YEARS = {unit: round(5 * DAYS_IN["years"] / days) for unit, days in DAYS_IN.items()}
 _TIMES = 60
@@ -199,7 +200,7 @@ def prognose_fit(
     risks: dict[str, Array] = defaultdict(lambda: np.empty(count))
     curves: dict[str, Array] = defaultdict(lambda: np.empty((count, len(times))))
     fits, without_images, baseline = [], np.zeros(count), np.empty((count, len(times)))
-    with new_folder(Path(output), "contents") as folder:
+    with new_folder(Path(output), "prognosis-files") as folder:
         for is_out in counted([assigned == fold for fold in range(folds)], "fold", shown=progress):
             fits.append(own := fit_to(cohort, ~is_out))
             for name, predicted in own.curves(cohort.values[is_out]).items():
