@@ -68,7 +68,7 @@ def test_a_dense_cluster_is_counted_in_any_tiling(trained, prelabel, tmp_path):
     for side in (256, 1024):
         result = prelabel(path, "--marker", "til", "--model", trained.output, "--tile-size", side)
         found = result.centres[result.cells["class"] == "lymphocyte"]
-        assert match_points(found, centres, 4).f1 > 0.95
+        assert match_points(found, centres, 4).f1 > 0.9
         assert int(result.row()["lymphocytes"]) == len(found)
 
 

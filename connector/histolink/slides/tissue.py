@@ -1,6 +1,5 @@
 """Where the tissue is, and which separate pieces it comes in."""
 
-
 import cv2
 import numpy as np
 import shapely

@@ -42,7 +42,7 @@ class Preset(NamedTuple):
 
 
 PRESETS = {
-    "default": Preset("efficientnet_b0.ra_in1k", 224, 1, reinhard=False),
+    "default": Preset("resnet18.a1_in1k", 224, 1, reinhard=False),
     "patchsight": Preset("inception_resnet_v2.tf_in1k", 300, 0.5, reinhard=True),
 }
 
@@ -107,7 +107,7 @@ def _verdict(metrics: dict[str, dict[str, Any]]) -> str:
     sentence = f"On {image['count']:,} images of held-out patients, accuracy is {accuracy:.3f}"
     if auc is None:
         return f"{sentence}."
-    return f"{sentence} and AUC {auc:.3f} ({low:.3f} to {high:.3f})" + ", which may be chance" * (low <= 0.5) + "."
+    return f"{sentence} and AUC {auc:.3f} ({low:.3f} to {high:.3f})" + ", which may be chance" * bool(low <= 0.5) + "."
 
 
 def _images_table(examples: Examples, rows: Array, probabilities: Array, folds: Array) -> bytes:
