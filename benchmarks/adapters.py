@@ -18,8 +18,9 @@ from histolink.agreement.matching import match_outlines
 from histolink.cells import Cells
 from histolink.dataset import read_dataset
 from histolink.parallel import default_workers
-from histolink.pipeline import Analysis, Settings
+from histolink.pipeline import Analysis
 from histolink.segment.loading import load_engine
+from histolink.settings import Settings
 from histolink.slides.opening import open_slide
 
 

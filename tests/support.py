@@ -115,3 +115,12 @@ def mislabelled(folder, points=False):
         wrong |= {(f"field{seed}", str(row + 1)) for row in range(0, len(classes), 20)}
         fields.append((drawn, np.array(CLASSES)[classes]))
     return save_dataset(folder, fields, points=points), wrong
+
+
+def outcome(folder):
+    """By slide: its table of cells, byte for byte, and its rows of scores."""
+    rows = Result(folder, 0, "", "").rows
+    return {
+        path.parent.name: (path.read_bytes(), [row for row in rows if row["slide"] == path.parent.name])
+        for path in folder.glob("*/cells.parquet")
+    }

@@ -282,7 +282,9 @@ def test_from_slides_to_a_survival_curve(model, tmp_path, command):
     outcome = "--time", "months", "--event", "died", "--models", "cox", "--folds", 2
     fitted = command("prognose", "fit", table, *outcome, *joined, "-o", tmp_path / "fit")
     assert "image features improve" in fitted.out
-    assert {"age", "malignant probability", "er h_score"} <= set(rows_of(fitted.folder / "patients.csv")[0])
+    assert {"age", "image: malignant probability", "image: er h_score"} <= set(
+        rows_of(fitted.folder / "patients.csv")[0]
+    )
     curves = command("prognose", "predict", table, "--model", fitted.folder, *joined, "-o", tmp_path / "curves")
     risks = [float(row["risk"]) for row in rows_of(curves.folder / "predictions.csv")]
     assert np.median(risks[4::5]) > np.median(risks[2::5]) > np.median(risks[::5])

@@ -1,90 +1,78 @@
 """`prelabel`: the pipeline over files and folders of slides."""
 
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from functools import cache
 from pathlib import Path
 from typing import Unpack
 
-from shapely.affinity import translate
-
 from histolink import __version__
-from histolink.errors import InputError, UnsuitableSlideError
-from histolink.kinds import MEMBRANE, NUCLEAR
-from histolink.markers.names import contradicts, guess_marker
+from histolink.errors import InputError
 from histolink.options import AnalysisOptions, AnyPath, Options, as_paths
-from histolink.pipeline import Analysis, Settings
 from histolink.platforms.folder import content_mark, find_region_files, find_slides, source_stamp
 from histolink.platforms.geojson import read_regions
 from histolink.regions import Region
-from histolink.results.flags import REVIEW_NOT_APPLIED
 from histolink.results.folder import Record, ResultFolder, Source
-from histolink.results.slide_files import SlideDraft
-from histolink.runs import Run, fingerprint, run_slides
-from histolink.slides.opening import open_slide
-from histolink.slides.slide import Slide
+from histolink.results.slide_files import commit_slide
+from histolink.results.tile_journal import journal_path
+from histolink.runs import Lanes, Run, fingerprint, run_slides
+from histolink.slide_job import SlideJob, draft_on_worker
 
-_NO_TUMOUR = "No clinical scores: nothing is marked as tumour. Give --rois, or --all-tumour if there is no control."
-
-
-def _analysis(slide: Slide, regions: list[Region] | None, settings: Settings, options: Options) -> Analysis:
-    """`regions` are in QuPath's frame, which starts at the corner of the slide's bounds."""
-    if regions is not None:
-        regions = [replace(region, shape=translate(region.shape, *slide.bounds[:2])) for region in regions]
-        if not any(region.shape.intersects(slide.bounds.polygon) for region in regions):
-            size = f"{slide.bounds.width} x {slide.bounds.height}"
-            raise UnsuitableSlideError(f"its regions all lie outside its {size} pixels: are they another slide's?")
-    analysis = Analysis(slide, regions, options.engine, settings, options.workers)
-    if regions is not None and not analysis.zoning.zones:
-        classes = ", ".join(sorted({region.class_name or "(none)" for region in regions}))
-        raise UnsuitableSlideError(f"none of its regions is to be analysed; their classes are: {classes}")
-    return analysis
+_LIGHT_BYTES = 4 << 20
+_IN_PARTS = (".mrxs", ".dcm", ".vms", ".vmu")
+_SLIDES_FOR_A_THREAD = 4
+"""With this many to do, a cluster's threads take whole slides, and the client's share of the work vanishes."""
 
 
-def _prelabel_slide(
-    source: Source, key: str, results: ResultFolder, regions: list[Region] | None, settings: Settings, options: Options
-) -> Record:
-    started, path = time.perf_counter(), Path(source.place)
-    entry = options.entry(path)
-    shapes = [replace(region, shape=region.shape.wkb_hex) for region in regions or []]
-    inputs = fingerprint(__version__, options.engine.digest, source_stamp(path), key, entry, settings, shapes)
-    if record := results.current(key, inputs):
-        return record | {"outcome": "unchanged"}
-    results.check_slide_is_ours(key)
-    with open_slide(path) as slide, results.drafting() as folder:
-        marker, *notes = (entry.marker,) if entry.marker else guess_marker(f"{path.stem} {slide.title}")
-        settings = replace(settings, marker=marker, profile=entry.profiles[marker])
-        analysis = _analysis(slide, regions, settings, options)
-        tiles = analysis.nuclei(analysis.zoning.wanted, key if options.progress else None)
-        draft = SlideDraft(folder, source, key, entry.patient, analysis, tiles)
-        if settings.kind in (NUCLEAR, MEMBRANE) and not analysis.zoning.pooled.is_tumour:
-            notes.append(_NO_TUMOUR)
-        draft.record |= {
-            "notes": notes,
-            "reviewed": results.held_decisions(key),
-            "nuclei_fingerprint": settings.nuclei_fingerprint(source.mark, slide, options.engine),
-        }
-        for row in draft.record["rows"]:
-            row["flags"] += ["no_roi_file"] * (not settings.field_is_tumour)
-            row["flags"] += ["marker_differs_from_name"] * contradicts(path.stem, marker)
-            row["flags"] += [REVIEW_NOT_APPLIED] * draft.record["reviewed"]
-        return draft.commit(results, inputs, started)
+def _is_light(slide: Path) -> bool:
+    return slide.suffix.lower() not in _IN_PARTS and slide.is_file() and slide.stat().st_size < _LIGHT_BYTES
 
 
 class Prelabeller:
-    """What `prelabel` does to each slide."""
+    """What `prelabel` does to each slide. A large one is shared among the threads, and light ones take one each."""
 
-    def __init__(self, options: Options, rois: AnyPath | None, all_tumour: bool) -> None:
+    def __init__(self, options: Options, rois: AnyPath | None, all_tumour: bool, slides: Sequence[Path] = ()) -> None:
         if options.settings.roi_classes and rois is None:
             raise InputError("--roi-class chooses among the regions of --rois, which was not given")
         self._options, self._has_rois, self._all_tumour = options, rois is not None, all_tumour
         self.description = options.describe(rois=rois, all_tumour=all_tumour)
+        cluster = options.cluster
+        self.lanes = cluster.tasks_ahead if cluster else options.workers
+        if cluster and len(slides) >= _SLIDES_FOR_A_THREAD * max(cluster.threads, 4):
+            self._whole = set(slides)
+        else:
+            # Other engines have threads of their own, and need much memory for each tile.
+            has_lanes = cluster or (options.engine.name == "builtin" and len(slides) >= 2 * self.lanes)
+            self._whole = set(filter(_is_light, slides)) if has_lanes else set()
+
+    def takes_one_thread(self, source: Source) -> bool:
+        return Path(source.place) in self._whole
 
     def work(self, source: Source, key: str, results: ResultFolder, regions: list[Region] | None) -> Record:
+        started, path, options = time.perf_counter(), Path(source.place), self._options
         is_tumour = not self._has_rois or regions is not None
-        settings = replace(self._options.settings, all_tumour=self._all_tumour, field_is_tumour=is_tumour)
-        return _prelabel_slide(source, key, results, regions, settings, self._options)
+        settings = replace(options.settings, all_tumour=self._all_tumour, field_is_tumour=is_tumour)
+        entry, stamp = options.entry(path), source_stamp(path)
+        shapes = [replace(region, shape=region.shape.wkb_hex) for region in regions or []]
+        inputs = fingerprint(__version__, options.engine.digest, stamp, source.mark, key, entry, settings, shapes)
+        journal = journal_path(results.path.absolute(), key)
+        if record := results.current(key, inputs):
+            journal.unlink(missing_ok=True)
+            return record | {"outcome": "unchanged"}
+        results.check_slide_is_ours(key)
+        job = SlideJob(source, stamp, key, entry, regions, settings, results.held_decisions(key), journal)
+        with results.drafting() as folder:
+            if not self.takes_one_thread(source):
+                record = job.draft(folder, options.engine, options.workers, options.cluster, progress=options.progress)
+            elif options.cluster:
+                folder, record = options.cluster.run(draft_on_worker, job, options.cluster.model, folder.absolute())
+            else:
+                record = job.draft(folder, options.engine, 1)
+            record["fingerprint"] = inputs
+            commit_slide(results, folder, record, started)
+        journal.unlink(missing_ok=True)
+        return record
 
 
 def source_of(slide: Path) -> Source:
@@ -106,7 +94,7 @@ def prelabel(
     """
     paths = find_slides(as_paths(slides))
     options = Options(paths, **analysis_options)
-    prelabeller = Prelabeller(options, rois, all_tumour)
+    prelabeller = Prelabeller(options, rois, all_tumour, paths)
     region_files = {} if rois is None else find_region_files(Path(rois), paths)
     regions_in = cache(read_regions)
     if rois is not None and Path(rois).is_file():
@@ -117,4 +105,5 @@ def prelabel(
         return prelabeller.work(source, key, results, regions_in(file) if file else None)
 
     sources = [source_of(path) for path in paths]
-    return run_slides(Path(output), sources, work, prelabeller.description, progress=options.progress)
+    lanes = Lanes(prelabeller.lanes, prelabeller.takes_one_thread)
+    return run_slides(Path(output), sources, work, prelabeller.description, progress=options.progress, lanes=lanes)

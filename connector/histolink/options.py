@@ -4,7 +4,7 @@ import os
 import platform
 from collections.abc import Collection, Iterable, Sequence
 from pathlib import Path
-from typing import Any, TypeAlias, TypedDict, Unpack
+from typing import TYPE_CHECKING, Any, TypeAlias, TypedDict, Unpack
 
 import numpy as np
 import onnxruntime
@@ -16,12 +16,15 @@ from histolink.errors import InputError
 from histolink.markers.names import parse_marker
 from histolink.meanings import AS_FOUND, NOT_COUNTED, meaning_of
 from histolink.parallel import default_workers
-from histolink.pipeline import Settings
 from histolink.platforms.slides_table import Entry, read_slides_table
 from histolink.profile import load_profiles
 from histolink.segment.loading import load_engine
+from histolink.settings import Settings
 from histolink.slides.pixel_size import parse_mpp
 from histolink.slides.tiling import check_tile
+
+if TYPE_CHECKING:
+    from histolink.cluster.connection import Cluster
 
 AnyPath: TypeAlias = str | os.PathLike[str]
 
@@ -41,6 +44,7 @@ class AnalysisOptions(TypedDict, total=False):
     borderline_only: bool
     tile_size: int
     workers: int | None
+    scheduler: str | None
     progress: bool
 
 
@@ -80,7 +84,7 @@ class Options:
         ):
             raise InputError("--borderline-only needs a --classifier whose classes are all grades")
         self.settings = Settings(
-            classifier=(str(folder), classifier.digest) if classifier else None,
+            classifier=(str(Path(folder).absolute()), classifier.digest) if folder and classifier else None,
             classes=classifier.classes if classifier else (),
             borderline_only=borderline_only,
             mpp=None if (mpp := given.get("mpp")) is None else parse_mpp(mpp),
@@ -96,6 +100,18 @@ class Options:
         self.match_table(slides or [], more_to_come=slides is None)
         self.engine = load_engine(given.get("engine"), given.get("model"), given.get("model_mpp"))
         self.model_name = Path(model).resolve().name if (model := given.get("model")) else self.engine.name
+        self.cluster = None if (address := given.get("scheduler")) is None else self._connect(address)
+
+    def _connect(self, address: str) -> "Cluster":
+        from histolink.cluster.connection import Cluster
+        from histolink.cluster.tasks import ModelName
+
+        given = self._given.get("model")
+        model = None if given is None else str(Path(given).absolute() if Path(given).exists() else given)
+        name = ModelName(
+            self._given.get("engine"), model, self._given.get("model_mpp"), self.engine.digest, __version__
+        )
+        return Cluster(address, name)
 
     def match_table(self, slides: Sequence[Path], *, more_to_come: bool) -> None:
         self._entries = read_slides_table(self.table, slides, more_to_come=more_to_come) if self.table else {}

@@ -2,12 +2,13 @@
 
 import os
 from collections import deque
-from collections.abc import Callable, Generator, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator, Sized
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
+from threading import Event
 from typing import TypeVar
 
-from histolink.stopping import checkpoint
+from histolink.stopping import Pulse, checkpoint
 
 _Item = TypeVar("_Item")
 _Result = TypeVar("_Result")
@@ -26,18 +27,29 @@ def ordered_map(
     function: Callable[[_Item], _Result], items: Iterable[_Item], workers: int
 ) -> Generator[_Result, None, None]:
     """Like `map`, on threads that run only a little ahead of the consumer, so results never pile up."""
-    pool = ThreadPoolExecutor(workers)
+    if workers == 1 or (isinstance(items, Sized) and len(items) == 1):
+        for item in items:
+            checkpoint()
+            yield function(item)
+        return
+    pool, abandoned = ThreadPoolExecutor(workers), Event()
     pending: deque[Future[_Result]] = deque()
+
+    def until_abandoned(item: _Item) -> _Result:
+        with Pulse(abandoned).heeded():
+            return function(item)
+
     try:
         for item in items:
             checkpoint()
-            pending.append(pool.submit(function, item))
+            pending.append(pool.submit(until_abandoned, item))
             if len(pending) > 3 * workers:
                 yield pending.popleft().result()
         while pending:
             checkpoint()
             yield pending.popleft().result()
     finally:
+        abandoned.set()
         pool.shutdown(cancel_futures=True)
 
 

@@ -1,53 +1,47 @@
 """The one pipeline: a slide and its regions in, classified nuclei and rows of scores out."""
 
 import hashlib
+import logging
 import math
-from collections.abc import Generator, Mapping, Sequence
+from collections.abc import Generator, Sequence
 from contextlib import closing
-from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, NamedTuple, TypeAlias
+from pathlib import Path
+from typing import NamedTuple, Protocol, TypeAlias
 
 import numpy as np
 import shapely
 
 from histolink import __version__
 from histolink.arrays import Array, Pixels
-from histolink.cells import MACHINE, PREDICTIONS, Cells, areas_and_centres
-from histolink.classifier.calls import effects, grades_another_marker
-from histolink.classifier.inputs import inputs_of
-from histolink.classifier.saved import loaded
+from histolink.cells import Cells
+from histolink.classifier.calls import grades_another_marker
 from histolink.errors import UnsuitableSlideError
-from histolink.kinds import KINDS, LYMPHOCYTE, Kind
 from histolink.markers import published_her2
 from histolink.markers.dispatch import (
-    BORDERLINE,
-    classify,
-    distance_from_cut,
     finds_its_own_nuclei,
-    grading,
-    measuring,
-    read,
 )
 from histolink.markers.membranes import unmixed
 from histolink.markers.names import OUTLINES_ONLY
-from histolink.markers.reading import Patch
-from histolink.meanings import NOT_COUNTED, names_tumour
 from histolink.parallel import ordered_map
 from histolink.profile import Profile
 from histolink.progress import area_bar
 from histolink.regions import DrawnRegions, Region, TissuePieces, WholeField, Zoning
-from histolink.segment.engine import Detections, Detector, Engine, Survey
-from histolink.segment.seams import SLACK, Seams
-from histolink.slides.light import balance, is_glass
+from histolink.results.tile_journal import TileJournal
+from histolink.segment.engine import Detector, Engine, Survey
+from histolink.segment.seams import Seams
+from histolink.settings import Settings
+from histolink.slides.light import balance
 from histolink.slides.overview import channel_range, read_overview
 from histolink.slides.pixel_size import is_believable, pixel_size
 from histolink.slides.slide import Box, Slide
 from histolink.slides.stains import DAB, Stains, estimate_haematoxylin, wrong_stain
-from histolink.slides.tiling import ALIGNMENT, plan_tiles, with_context
+from histolink.slides.tiling import ALIGNMENT, plan_tiles
 from histolink.slides.tissue import Tissue
 from histolink.slides.view import View
+from histolink.stopping import checkpoint
 from histolink.tally import Row, Tally
+from histolink.tile_work import NO_LOGITS, Tile, TileWork
 
 LARGEST_FIELD_MM2 = 4.0
 """A plain picture past this size may be an export of a whole slide, control and all."""
@@ -55,73 +49,10 @@ LARGEST_FIELD_MM2 = 4.0
 _PATCHES, _PATCH_UM = 64, 64
 _SAMPLED_PIXELS = 4_000_000
 _INK_DARKNESS = 90
-_NOTHING = np.full((1, 1), -20, np.float32)
+_FEWEST_JOURNALLED = 6
 _STAIN_ADVICE = "use --marker none for outlines, or set check_stain = false in a profile if it is DAB"
 
-
-@dataclass(frozen=True)
-class Settings:
-    """Everything besides pixels, regions and model that decides a slide's result."""
-
-    marker: str = OUTLINES_ONLY
-    profile: Profile = field(default_factory=Profile)
-    mpp: tuple[float, float] | None = None
-    tile: int | None = None
-    """None leaves it to the engine."""
-    roi_classes: tuple[str, ...] = ()
-    all_tumour: bool = False
-    field_is_tumour: bool = True
-    classifier: tuple[str, str] | None = None
-    """Its folder and digest."""
-    classes: tuple[str, ...] = ()
-    """The classifier's."""
-    borderline_only: bool = False
-
-    @property
-    def kind(self) -> Kind:
-        return KINDS[self.marker]
-
-    @property
-    def keeps_only_tumour(self) -> bool:
-        if not any(map(names_tumour, self.classes)):
-            return False
-        return bool((effects(self.classes, self.kind) == NOT_COUNTED).any()) and not self.borderline_only
-
-    def no_cells(self) -> Cells:
-        return Cells.none(self.kind, is_predicted=self.classifier is not None)
-
-    def nuclei_fingerprint(self, content_mark: str, slide: Slide, engine: Engine) -> str:
-        """Equal wherever the same nuclei and classes would be found, on any machine. Scoring rules do not count."""
-        inputs = (
-            __version__,
-            content_mark,
-            slide.series,
-            tuple(slide.bounds),
-            [round(size, 6) for size in pixel_size(slide.mpp, self.mpp)],
-            engine.digest,
-            self.kind.name,
-            [getattr(self.profile, name) for name in measuring(self.kind)],
-            *([self.classifier[1]] if self.classifier else []),
-            # Which nuclei are borderline, and so shown to the classifier, depends on the thresholds.
-            *grading(self.kind, self.profile) * self.borderline_only,
-        )
-        return graded_by(hashlib.sha256(ascii(inputs).encode()).hexdigest(), self.kind, self.profile)
-
-
-def measured_part(nuclei_fingerprint: str) -> str:
-    """Equal wherever the same outlines and measurements would be found, whatever their classes."""
-    return nuclei_fingerprint.partition(" ")[0]
-
-
-def graded_by(nuclei_fingerprint: str, kind: Kind, profile: Profile) -> str:
-    """The fingerprint of the same nuclei, as that profile classes them."""
-    return f"{measured_part(nuclei_fingerprint)} {grading(kind, profile)}"
-
-
-def stored_profile(stored: Mapping[str, Any]) -> Profile:
-    """The inverse of `asdict`, after a trip through JSON."""
-    values: dict[str, Any] = {name: tuple(own) if isinstance(own, list) else own for name, own in stored.items()}
-    return Profile(**values)
+_log = logging.getLogger(__name__)
 
 
 def checked_rows(tally: Tally, profile: Profile) -> list[Row]:
@@ -143,21 +74,9 @@ class Batch(NamedTuple):
     zones: Array
 
 
-class Tile(NamedTuple):
-    core: Box
-    cells: Cells
-    box: Box
-    """What was read, which `logits` spans."""
-    logits: Array
-
-
-def _shortened_to(outlines: Array, anchors: Array, bounds: Box) -> Array:
-    """Pull vertices in along their rays. Unlike clamping, that cannot make an outline cross itself."""
-    rays = outlines - anchors[:, None]
-    room = np.where(rays > 0, bounds[2:], bounds[:2]) - anchors[:, None]
-    with np.errstate(divide="ignore", invalid="ignore"):
-        share = np.where(abs(rays) > abs(room), room / rays, 1).min(axis=2, keepdims=True)
-    return np.asarray(anchors[:, None] + rays * share)
+class Spreader(Protocol):
+    def cells_of(self, analysis: "Analysis", cores: Sequence[Box]) -> Generator[Cells, None, None]:
+        """Has those tiles analysed elsewhere."""
 
 
 class Analysis:
@@ -184,24 +103,41 @@ class Analysis:
                 "analyse it without --classifier, or with one that learnt this marker"
             )
         self.slide, self.settings = slide, settings
-        self.engine, self._workers = engine, workers
+        self.engine, self.workers = engine, workers
         self.mpp = pixel_size(slide.mpp, settings.mpp)
         has_own_nuclei = finds_its_own_nuclei(settings.kind, settings.profile)
-        self._is_exact = engine.tiling.is_exact and not has_own_nuclei
-        self.view = View(slide, self.mpp, published_her2.MPP if has_own_nuclei else engine.mpp or min(self.mpp))
+        wanted_mpp = published_her2.MPP if has_own_nuclei else engine.mpp or min(self.mpp)
+        self.view = View(slide, self.mpp, wanted_mpp)
         self._side = (settings.tile or engine.tiling.side) // ALIGNMENT * ALIGNMENT
         self.overview = read_overview(slide, self.mpp, workers, may_be_dark=may_be_dark)
         self._white = np.array(settings.profile.white or self.overview.white)
         self._tissue = Tissue(self.overview, self._white)
         area_mm2 = slide.bounds.width * slide.bounds.height * math.prod(self.mpp) / 1e6
         self._is_field = slide.is_plain and area_mm2 <= LARGEST_FIELD_MM2
-        self._detect = detector or engine.detector(Survey(self._white, math.sqrt(self.view.mpp.prod()), self._colours))
+        view_mpp = math.sqrt(self.view.mpp.prod())
+        self.sampled_colours: Array | None = None
+        """Those that the engine asked for, if any."""
+        self._detect = detector or engine.detector(Survey(self._white, view_mpp, self._colours))
         self.stains = stains or self._stains()
         self.profile = settings.profile
         """With whatever it leaves to be fitted to the slide."""
         if has_own_nuclei:
             outlined = ((own, self._detect(unmixed(own, self.stains)[2]).outlines) for own in self._patches)
             self.profile = published_her2.with_stand_ins(settings.profile, outlined)
+        self.work = TileWork(
+            settings,
+            self.stains,
+            self.profile,
+            self._white,
+            slide.bounds,
+            self.mpp,
+            wanted_mpp,
+            view_mpp,
+            self.view.scale,
+            self.view.extent,
+            engine.tiling.halo,
+            is_exact=engine.tiling.is_exact and not has_own_nuclei,
+        )
         self.set_regions(regions, settings.roi_classes)
 
     def set_regions(self, regions: Sequence[Region] | None, chosen: Sequence[str]) -> None:
@@ -247,13 +183,15 @@ class Analysis:
             corners = [(box.left // side * side, box.top // side * side) for box in extent.split(side)]
         else:
             corners = (self._tissue.spread_points(_PATCHES) / self.view.scale - side / 2).astype(int).tolist()
-        return list(ordered_map(self.read, [Box(x, y, x + side, y + side) for x, y in corners], self._workers))
+        return list(ordered_map(self.read, [Box(x, y, x + side, y + side) for x, y in corners], self.workers))
 
     def _colours(self) -> Array:
         """A small picture is taken whole, as the engines' own packages would take it."""
         extent = self.view.extent
         pictures = [self.read(extent)] if extent.width * extent.height <= _SAMPLED_PIXELS else self._patches
-        return np.concatenate([picture.reshape(-1, 3) for picture in pictures] or [self._white[None].astype(np.uint8)])
+        colours = [picture.reshape(-1, 3) for picture in pictures] or [self._white[None].astype(np.uint8)]
+        self.sampled_colours = np.concatenate(colours)
+        return np.asarray(self.sampled_colours)
 
     def _cellular_patches(self) -> list[Pixels]:
         """The samples, less those of pen: it has no nuclei, or no light between them."""
@@ -262,7 +200,7 @@ class Analysis:
             is_inked = np.mean(channel_range(balance(pixels, self._white))[0] < _INK_DARKNESS) > 0.4
             return pixels, len(self._detect(pixels).anchors) >= 3, bool(is_inked)
 
-        examined = list(ordered_map(examine, self._patches, self._workers))
+        examined = list(ordered_map(examine, self._patches, self.workers))
         cellular = [(pixels, is_inked) for pixels, has_nuclei, is_inked in examined if has_nuclei]
         clear = [pixels for pixels, is_inked in cellular if not is_inked]
         # Dense stain is as dark as ink, but it is on most of the tissue.
@@ -277,76 +215,73 @@ class Analysis:
             return WholeField(whole, self._tissue.area_mm2(whole), is_tumour=settings.field_is_tumour or is_tumour)
         return TissuePieces(self._tissue, is_tumour=is_tumour)
 
-    def _find(self, pixels: Pixels) -> Detections:
-        # Other networks may never have seen an empty picture, and then imagine things in one.
-        if not self._is_exact and is_glass(pixels, self._white):
-            return Detections.none(_NOTHING)
-        found = self._detect(pixels)
-        if found.lymphocyte_scores is not None and self.settings.kind is not LYMPHOCYTE:
-            raise UnsuitableSlideError("the model detects stained lymphocytes, and so needs --marker til")
-        return found
+    def _analyse(self, core: Box) -> Tile:
+        return self.work.analyse(core, self.read(self.work.box_around(core)), self._detect)
 
-    def _predictions(self, patch: Patch, outlines: Array, rows: Array, measured: dict[str, Array]) -> dict[str, Array]:
-        """`measured` is of those rows of the outlines."""
-        settings = self.settings
-        assert settings.classifier is not None
-        is_asked = (distance_from_cut(measured, settings.profile) <= BORDERLINE) | (not settings.borderline_only)
-        inputs = inputs_of(patch.pixels, outlines, patch.stains, patch.mpp, rows[is_asked])
-        shares, columns = (
-            loaded(*settings.classifier).probabilities(inputs),
-            np.full((2, len(rows)), np.nan, np.float32),
-        )
-        columns[:, is_asked] = shares.argmax(axis=1), shares.max(axis=1)
-        return dict(zip(PREDICTIONS, columns, strict=True))
+    def _bare(self, core: Box, cells: Cells) -> Tile:
+        return Tile(core, cells, self.work.box_around(core), NO_LOGITS)
 
-    def _analyse_tile(self, core: Box) -> Tile:
-        view, settings = self.view, self.settings
-        box = with_context(core, self.engine.tiling.halo, None if self._is_exact else view.extent)
-        corner = np.array(box[:2])
-        scanned = Box(*(np.array(view.extent) - np.tile(corner, 2)).tolist())
-        patch = Patch(self.read(box), scanned, math.sqrt(view.mpp.prod()), self.stains, self.profile, self._find)
-        found, readings = read(settings.kind, patch)
-        anchors = found.anchors + corner.astype(float)
-        owned = core.grown(0 if self._is_exact else SLACK).holds(anchors)
-        owned &= self.slide.bounds.holds(anchors * view.scale, margin=0.25)
-        outlines = (found.outlines[owned] + corner) * view.scale
-        if box.within(view.extent.grown(-1)) != box:
-            outlines = _shortened_to(outlines, anchors[owned] * view.scale, self.slide.bounds)
-        outlines = outlines.round(2)
-        areas, centres = areas_and_centres(outlines)
-        measurements = {name: values[owned] for name, values in (readings | {"confidence": found.confidence}).items()}
-        measurements |= {"area_um2": areas * math.prod(self.mpp), "origin": np.full(len(areas), MACHINE, np.uint8)}
-        measurements = {
-            name: values if values.dtype == np.uint8 else values.astype(np.float32)
-            for name, values in measurements.items()
-        }
-        if settings.classifier:
-            measurements |= self._predictions(patch, found.outlines, np.flatnonzero(owned), measurements)
-        cells = Cells(outlines, centres, classify(measurements, settings.profile, settings.classes), measurements)
-        return Tile(core, cells if self._is_field else cells[self._tissue.piece_at(centres) > 0], box, found.logits)
+    def _fresh(self, cores: Sequence[Box], spreader: Spreader | None) -> Generator[Tile, None, None]:
+        if spreader is None:
+            yield from ordered_map(self._analyse, cores, self.workers)
+            return
+        with closing(spreader.cells_of(self, cores)) as found:
+            yield from map(self._bare, cores, found)
 
-    def tiles(self, wanted: shapely.Geometry | None, progress: str | None = None) -> Generator[Tile, None, None]:
+    def _resumed(
+        self, cores: Sequence[Box], path: Path, pixels_mark: str, spreader: Spreader | None
+    ) -> Generator[Tile, None, None]:
+        inputs = __version__, pixels_mark, self.engine.digest, self.work
+        fingerprint = hashlib.sha256(ascii(inputs).encode()).hexdigest()
+        with closing(TileJournal(path, fingerprint, self.settings.no_cells())) as journal:
+            todo = [core for core in cores if core not in journal.places]
+            if len(todo) < len(cores):
+                _log.info("%s: carrying on after %d of %d tiles", path.stem, len(cores) - len(todo), len(cores))
+            with closing(self._fresh(todo, spreader)) as fresh:
+                for core in cores:
+                    if core in journal.places:
+                        checkpoint()
+                        cells = journal.cells_of(core)
+                        yield self._analyse(core) if cells is None else self._bare(core, cells)
+                    else:
+                        journal.add(core, (tile := next(fresh)).cells)
+                        yield tile
+
+    def tiles(
+        self,
+        wanted: shapely.Geometry | None,
+        progress: str | None = None,
+        journal: tuple[Path, str] | None = None,
+        spreader: Spreader | None = None,
+    ) -> Generator[Tile, None, None]:
         """Stream the nuclei in and just around `wanted`, while later tiles are read and segmented.
 
-        `progress` labels a progress bar.
+        `progress` labels a progress bar. `journal` is a file that keeps finished tiles for the next attempt, with a
+        mark that changes whenever the slide does. Tiles from it or from a `spreader` have no logits.
         """
-        tiles = plan_tiles(self.view, self._side, None if self._is_field else self._tissue, wanted)
-        pixels = sum(core.width * core.height for core in tiles)
-        with (
-            area_bar(progress, pixels, float(self.view.mpp.prod()) / 1e6) as bar,
-            closing(ordered_map(self._analyse_tile, tiles, self._workers)) as results,
-        ):
-            seams = Seams(self._side)
-            for tile in results:
+        cores = plan_tiles(self.view, self._side, None if self._is_field else self._tissue, wanted)
+        is_long = len(cores) >= _FEWEST_JOURNALLED or (not self.engine.tiling.is_exact and len(cores) > 1)
+        tiles = self._resumed(cores, *journal, spreader) if journal and is_long else self._fresh(cores, spreader)
+        pixels, seams = sum(core.width * core.height for core in cores), Seams(self._side)
+        with area_bar(progress, pixels, float(self.view.mpp.prod()) / 1e6) as bar, closing(tiles):
+            for tile in tiles:
                 core, cells = tile.core, tile.cells
-                if not self._is_exact:
+                if not self._is_field:
+                    cells = cells[self._tissue.piece_at(cells.centres) > 0]
+                if not self.work.is_exact:
                     radii = np.sqrt(cells.measurements["area_um2"] / self.view.mpp.prod() / np.pi)
                     cells = cells[seams.first_seen(core, cells.centres / self.view.scale, radii)]
                 yield tile._replace(cells=cells)
                 bar.update(core.width * core.height)
 
-    def nuclei(self, wanted: shapely.Geometry | None, progress: str | None = None) -> Tiles:
-        with closing(self.tiles(wanted, progress)) as tiles:
+    def nuclei(
+        self,
+        wanted: shapely.Geometry | None,
+        progress: str | None = None,
+        journal: tuple[Path, str] | None = None,
+        spreader: Spreader | None = None,
+    ) -> Tiles:
+        with closing(self.tiles(wanted, progress, journal, spreader)) as tiles:
             yield from ((tile.core, tile.cells) for tile in tiles)
 
     def count(self, core: Box, cells: Cells) -> Batch:

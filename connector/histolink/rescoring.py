@@ -18,15 +18,16 @@ from histolink.markers.dispatch import grading, measuring, regraded
 from histolink.markers.names import OUTLINES_ONLY
 from histolink.options import AnyPath
 from histolink.parallel import in_background
-from histolink.pipeline import checked_rows, graded_by, stored_profile
+from histolink.pipeline import checked_rows
 from histolink.profile import Profile, load_profiles
 from histolink.regions import POOLED, Region, ShapedZones, Zone
 from histolink.results.figures import Canvas, Painter
 from histolink.results.folder import FIGURES, Record, ResultFolder, Source
 from histolink.results.geojson import CellFeatures
 from histolink.results.parquet import CellTables, as_cells, count_rows, indices_in, read_stream, with_grades
-from histolink.results.slide_files import commit_slide
+from histolink.results.slide_files import commit_slide, write_report
 from histolink.runs import Run, fingerprint, run_slides
+from histolink.settings import graded_by, stored_profile
 from histolink.slides.slide import Box
 from histolink.tally import Row, Tally
 
@@ -124,7 +125,8 @@ def rewrite_slide(
             ],
             "counted_flags": [len(row["flags"]) for row in rows],
         }
-        commit_slide(results, folder, record, figures, started)
+        write_report(folder, record, figures)
+        commit_slide(results, folder, record, started)
     return record
 
 

@@ -4,14 +4,18 @@ import hashlib
 import json
 import logging
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Generator, Iterable, Sequence
+from contextlib import closing
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from functools import partial
+from itertools import groupby
 from pathlib import Path
+from typing import NamedTuple
 
 from histolink.errors import HistolinkError
 from histolink.markers.names import LABELS
+from histolink.parallel import ordered_map
 from histolink.progress import counted
 from histolink.results.files import csv_bytes
 from histolink.results.folder import FIGURES, Record, ResultFolder, Source
@@ -106,6 +110,26 @@ def summarise_folder(results: ResultFolder, description: Record, failures: list[
     )
 
 
+class Lanes(NamedTuple):
+    """How many slides may be worked on side by side, and which."""
+
+    width: int = 1
+    admits: Callable[[Source], bool] = lambda _: False
+
+
+def _outcomes(
+    sources: Sequence[Source], work: Callable[[Source], Record | str], lanes: Lanes
+) -> Generator[Record | str | HistolinkError, None, None]:
+    def outcome(source: Source) -> Record | str | HistolinkError:
+        try:
+            return work(source)
+        except HistolinkError as error:
+            return error
+
+    for is_admitted, group in groupby(sources, lanes.admits):
+        yield from ordered_map(outcome, group, lanes.width if is_admitted else 1)
+
+
 def run_slides(
     output: Path,
     sources: Sequence[Source],
@@ -115,6 +139,7 @@ def run_slides(
     progress: bool,
     all_of: str | None = None,
     earlier: Record | None = None,
+    lanes: Lanes | None = None,
 ) -> Run:
     """`work` takes a source and its key, and returns its record, or the reason why it has none.
 
@@ -125,8 +150,9 @@ def run_slides(
     description = {"started": datetime.now(UTC).isoformat(timespec="seconds")} | description
     run, still_stale = Run(output, [], [], []), (earlier or {}).get("stale", [])
 
-    def summarised(source: Source) -> str:
-        record = work(source, keys[source], results)
+    def summarised(source: Source, record: Record | str | HistolinkError) -> str:
+        if isinstance(record, HistolinkError):
+            raise record
         if isinstance(record, str):
             return record
         for row in record["rows"]:
@@ -137,8 +163,9 @@ def run_slides(
     with ResultFolder(output) as results:
         keys = results.assign_keys(sources)
         previous = results.begin(description)
-        for source in counted(sources, "slide", shown=progress):
-            run.attempt(keys[source], partial(summarised, source))
+        with closing(_outcomes(sources, lambda own: work(own, keys[own], results), lanes or Lanes())) as outcomes:
+            for source, outcome in zip(counted(sources, "slide", shown=progress), outcomes, strict=True):
+                run.attempt(keys[source], partial(summarised, source, outcome))
         places = {key: source.place for source, key in keys.items()}
         failures = [
             {"slide": failed.slide, "source": places[failed.slide], "cause": str(failed.error)}

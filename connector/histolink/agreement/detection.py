@@ -13,9 +13,9 @@ from histolink.agreement.truth import Labelled
 from histolink.arrays import Array
 from histolink.cells import Cells
 from histolink.kinds import LYMPHOCYTE
-from histolink.pipeline import Settings
 from histolink.profile import Profile
 from histolink.segment.engine import Engine
+from histolink.settings import Settings
 
 # A field is too small a sample to tell its slide's stain by.
 _SETTINGS = Settings("til", Profile(check_stain=False))

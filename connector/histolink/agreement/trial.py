@@ -18,10 +18,12 @@ from histolink.dataset import Field
 from histolink.errors import InputError, SlideError
 from histolink.kinds import OUTLINES
 from histolink.parallel import default_workers
-from histolink.pipeline import Analysis, Settings, Tile
+from histolink.pipeline import Analysis
 from histolink.segment.engine import Detector, Engine, Survey
+from histolink.settings import Settings
 from histolink.slides.light import estimate_white
 from histolink.slides.opening import open_slide
+from histolink.tile_work import Tile
 
 _Field = TypeVar("_Field", Field, Labelled)
 _SAMPLED_FIELDS, _SAMPLE_STEP = 32, 4

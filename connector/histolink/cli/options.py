@@ -72,7 +72,7 @@ def add_model_mpp(parser: Any) -> None:
     )
 
 
-def add_analysis_options(parser: argparse.ArgumentParser) -> None:
+def add_analysis_options(parser: argparse.ArgumentParser, *, can_spread: bool = True) -> None:
     """Options that are not given are left out, so that their defaults live in the Python API alone."""
     group = parser.add_argument_group("analysis", argument_default=argparse.SUPPRESS)
     add = group.add_argument
@@ -89,3 +89,5 @@ def add_analysis_options(parser: argparse.ArgumentParser) -> None:
     add("--borderline-only", action="store_true", help="ask the classifier only about nuclei near a threshold")
     add("--tile-size", type=int, metavar="PIXELS", help="changes speed and memory")
     add_workers(group)
+    if can_spread:
+        add("--scheduler", metavar="ADDRESS", help="run on the workers of this Dask scheduler")

@@ -15,10 +15,10 @@ from histolink.kinds import KINDS, LYMPHOCYTE, MEMBRANE, NUCLEAR, Kind
 from histolink.learn.calibration_cells import SCALES, Readings, outcomes
 from histolink.learn.calibration_validation import grouping
 from histolink.markers.dispatch import finds_its_own_nuclei, measuring
-from histolink.pipeline import stored_profile
 from histolink.profile import Profile
 from histolink.results.folder import Record
 from histolink.score import score_counts, score_lymphocytes
+from histolink.settings import stored_profile
 
 Scores = Mapping[str, Mapping[str, float]]
 """By measure and slide key."""

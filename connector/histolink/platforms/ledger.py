@@ -16,8 +16,8 @@ from histolink.arrays import Array
 from histolink.cells import Cells
 from histolink.errors import SlideError
 from histolink.kinds import KINDS, Kind
-from histolink.pipeline import stored_profile
 from histolink.profile import Profile
+from histolink.settings import stored_profile
 
 FORMAT_VERSION = 1
 

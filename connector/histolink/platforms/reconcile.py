@@ -16,7 +16,6 @@ from histolink.cells import EXCLUDED, Cells
 from histolink.errors import SlideError
 from histolink.kinds import KINDS, OUTLINES
 from histolink.markers.names import OUTLINES_ONLY
-from histolink.pipeline import measured_part
 from histolink.platforms.corrections import count_corrections, pairs_within
 from histolink.platforms.ledger import DELETED, ENTRY, KEPT_MEASUREMENTS, OUTDATED, PENDING, PUSHED, Ledger
 from histolink.platforms.outline_keys import keys_of
@@ -24,6 +23,7 @@ from histolink.platforms.present import Present
 from histolink.platforms.reviews import Mark, Reviews, lie_in, overlap, without
 from histolink.profile import Profile
 from histolink.regions import DrawnRegions, Region, is_ignored
+from histolink.settings import measured_part
 
 _SAME_PLACE = 0.7
 """Two outlines are one nucleus when their centres are closer than this many radii."""

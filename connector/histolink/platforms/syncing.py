@@ -12,7 +12,7 @@ from histolink.arrays import Array
 from histolink.cells import Cells
 from histolink.markers.dispatch import regraded
 from histolink.options import Options
-from histolink.pipeline import Analysis, Settings, measured_part, stored_profile
+from histolink.pipeline import Analysis
 from histolink.platforms.ledger import Ledger
 from histolink.platforms.reconcile import Plan
 from histolink.platforms.reviews import overlap
@@ -20,6 +20,8 @@ from histolink.profile import Profile
 from histolink.regions import Region
 from histolink.results.cache import NucleusCache
 from histolink.results.folder import Record, ResultFolder, Source
+from histolink.results.tile_journal import journal_path
+from histolink.settings import Settings, measured_part, stored_profile
 from histolink.slides.stains import Stains
 
 _MOSTLY = (
@@ -129,10 +131,10 @@ class Finder:
         key: str,
         fingerprint: str,
         settings: Settings,
-        *,
-        progress: bool,
+        options: Options,
     ) -> None:
-        self._survey, self._label = survey, key if progress else None
+        self._survey, self._label, self._cluster = survey, key if options.progress else None, options.cluster
+        self._journal = journal_path(results, key), fingerprint
         self.cells = empty = settings.no_cells()
         """Holds the nuclei of every region asked for so far, and maybe more."""
         self._load = partial(NucleusCache.load, results, key, measured_part(fingerprint), empty)
@@ -148,9 +150,10 @@ class Finder:
         if needed.area > 1e-3:
             shapely.prepare(needed)
             analysis = self._survey()
-            tiles = analysis.nuclei(needed, self._label)
+            tiles = analysis.nuclei(needed, self._label, self._journal, self._cluster)
             near = (cells[shapely.dwithin(needed, shapely.points(cells.centres), 0.05)] for _, cells in tiles)
             cache.extend(needed, Cells.join([cache.cells[np.empty(0, int)], *near]))
+            self._journal[0].unlink(missing_ok=True)
             analysis.engine.release()
         self.cells = regraded(cache.cells, self._settings.profile, self._settings.classes)
 

@@ -9,10 +9,11 @@ import json
 import os
 import re
 import shutil
+import uuid
 from collections import Counter
-from collections.abc import Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple, Self, TypeAlias
 
@@ -25,6 +26,7 @@ Record: TypeAlias = dict[str, Any]
 
 RUN, SLIDE, REPORT, SCORES, FIGURES = "run.json", "slide.json", "report.html", "scores.csv", "figures.json"
 _SUMMARIES = (REPORT, SCORES)
+_HASHED_IN_ONE_THREAD = 4 << 20
 _SLIDE_FILES = ("cells.parquet", "excluded.parquet", "cells.geojson", "cells.geojson.gz", FIGURES, REPORT)
 
 
@@ -90,7 +92,8 @@ def _check_ours(folder: Path, names: Sequence[str], record: Record) -> dict[str,
 
 def _present(folder: Path, names: Sequence[str]) -> dict[str, str]:
     paths = [folder / name for name in names if (folder / name).is_file()]
-    digests = ordered_map(file_digest, paths, default_workers())
+    is_large = sum(path.stat().st_size for path in paths) > _HASHED_IN_ONE_THREAD
+    digests = ordered_map(file_digest, paths, default_workers() if is_large else 1)
     return {path.name: digest for path, digest in zip(paths, digests, strict=True)}
 
 
@@ -107,6 +110,8 @@ class ResultFolder:
         return self
 
     def __exit__(self, *_: object) -> None:
+        with suppress(OSError):
+            self._draft.rmdir()
         self._held.close()
 
     def last_run(self) -> Record:
@@ -204,33 +209,36 @@ class ResultFolder:
     @contextmanager
     def drafting(self) -> Iterator[Path]:
         """A hidden folder to write a slide's files in, before `commit` moves them into place."""
-        self._draft.mkdir()
+        (draft := self._draft / uuid.uuid4().hex).mkdir(parents=True)
         try:
-            yield self._draft
+            yield draft
         finally:
-            self.discard_draft()
+            shutil.rmtree(draft, ignore_errors=True)
 
     def discard_draft(self) -> None:
         shutil.rmtree(self._draft, ignore_errors=True)
 
-    def commit(self, key: str, record: Record) -> None:
-        folder = self.path / key
-        with ThreadPoolExecutor(1) as pool:
-            checked = pool.submit(self.check_slide_is_ours, key)
-            files = _present(self._draft, _SLIDE_FILES)
-            for name in files:
-                flush_to_disk(self._draft / name)
+    def commit(self, draft: Path, record: Record) -> None:
+        """Slides with different keys may be committed side by side."""
+        folder = self.path / (key := record["key"])
+
+        def stored() -> dict[str, str]:
+            for name in (files := _present(draft, _SLIDE_FILES)):
+                flush_to_disk(draft / name)
+            return files
+
+        steps: list[Callable[[], dict[str, str]]] = [stored, partial(self.check_slide_is_ours, key)]
+        files, old = ordered_map(lambda step: step(), steps, 1 + folder.exists())
         finished = {"finished": True} | record | {"files": files}
         if not folder.exists():
-            write_json(self._draft / SLIDE, finished)
-            self._draft.rename(folder)
+            write_json(draft / SLIDE, finished)
+            draft.rename(folder)
             return
         # Files go one by one, since the folder may also hold the user's. Old and new are never there together.
-        old = checked.result()
         owner = {name: record[name] for name in ("key", "source", "content_mark", "reviewed") if name in record}
         write_json(folder / SLIDE, {"finished": False, "files": files, "replacing": old} | owner)
         for name in old:
             (folder / name).unlink()
         for name in files:
-            (self._draft / name).replace(folder / name)
+            (draft / name).replace(folder / name)
         write_json(folder / SLIDE, finished)

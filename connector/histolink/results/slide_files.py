@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import orjson
 import pyarrow as pa
 
 from histolink.cells import EXCLUDED
@@ -75,12 +76,15 @@ def _describe(analysis: Analysis) -> Record:
     }
 
 
-def commit_slide(results: ResultFolder, folder: Path, record: Record, figures: dict[str, Any], started: float) -> None:
-    """Complete the draft in `folder` with its report, and put it in place."""
-    (folder / FIGURES).write_text(json.dumps(figures), encoding="utf-8")
+def write_report(folder: Path, record: Record, figures: dict[str, Any]) -> None:
+    (folder / FIGURES).write_bytes(orjson.dumps(figures))
     (folder / REPORT).write_bytes(render_report([record], {record["key"]: figures}))
+
+
+def commit_slide(results: ResultFolder, folder: Path, record: Record, started: float) -> None:
+    """Put the complete draft in `folder` in place."""
     record["seconds"] = round(time.perf_counter() - started, 3)
-    results.commit(record["key"], record)
+    results.commit(folder, record)
 
 
 class SlideDraft:
@@ -99,9 +103,13 @@ class SlideDraft:
             identity | _describe(analysis) | {"notes": [], "rows": rows, "counted_flags": counted_flags}
         )
 
+    def finish(self) -> Record:
+        write_report(self._folder, self.record, self._figures)
+        return self.record
+
     def commit(self, results: ResultFolder, fingerprint: str, started: float) -> Record:
         self.record["fingerprint"] = fingerprint
-        commit_slide(results, self._folder, self.record, self._figures, started)
+        commit_slide(results, self._folder, self.finish(), started)
         return self.record
 
 

@@ -17,12 +17,12 @@ from histolink.errors import InputError
 from histolink.kinds import KINDS
 from histolink.markers.dispatch import BORDERLINE, classify, deciding, distance_from_cut
 from histolink.markers.names import OUTLINES_ONLY
-from histolink.pipeline import stored_profile
 from histolink.platforms.relabel import Relabel
 from histolink.platforms.sources import open_source, platform_names
 from histolink.results.folder import WITHIN, Record
 from histolink.results.parquet import as_cells
 from histolink.reviewing.queue import Item, Queue, Verdict
+from histolink.settings import stored_profile
 from histolink.slides.slide import Slide
 
 

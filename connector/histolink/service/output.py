@@ -7,11 +7,12 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
-from histolink.pipeline import Settings
 from histolink.results.cache import NucleusCache
 from histolink.results.files import write_json
 from histolink.results.folder import SLIDE, Record, ResultFolder
+from histolink.results.tile_journal import journal_path
 from histolink.service.files import FileState, state_of
+from histolink.settings import Settings
 
 _IDENTITY = ("source", "content_mark", "finished", "fingerprint", "seconds")
 
@@ -59,16 +60,17 @@ class WatchedFolder(ResultFolder):
     def finished_records(self) -> dict[str, Record]:
         return {key: json.loads(zlib.decompress(self._index[key].packed)) for key in sorted(self.finished_identities())}
 
-    def commit(self, key: str, record: Record) -> None:
+    def commit(self, draft: Path, record: Record) -> None:
         self.before_commit()
         try:
-            super().commit(key, record)
+            super().commit(draft, record)
         finally:
-            self._reindex(key)
+            self._reindex(record["key"])
 
     def distrust(self, key: str) -> None:
         """Keep any run from building on what was found in the slide so far, which its fingerprint cannot tell apart."""
         NucleusCache.load(self.path, key, "", Settings().no_cells()).path.unlink(missing_ok=True)
+        journal_path(self.path, key).unlink(missing_ok=True)
         if record := self.record(key):
             write_json(self.path / key / SLIDE, record | {"fingerprint": "", "measured": ""})
             self._reindex(key)

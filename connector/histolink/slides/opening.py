@@ -67,7 +67,8 @@ def open_slide(path: Path, series: int | None = None) -> Slide:
     """`series` numbers the images in a TIFF from 0; by default the largest is opened."""
     with _reading():
         slide = _open(path, series)
-    return replace(slide, levels=[replace(level, read=_guarded(level.read)) for level in slide.levels])
+    levels = [replace(level, read=_guarded(level.read)) for level in slide.levels]
+    return replace(slide, levels=levels, file=(path.absolute(), series))
 
 
 def dicom_series(path: Path) -> str | None:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from pathlib import Path
 from typing import NamedTuple, Self
 
 import numpy as np
@@ -103,6 +104,8 @@ class Slide:
     series: int = 0
     """Which of the file's images this is."""
     flags: tuple[str, ...] = ()
+    file: tuple[Path, int | None] | None = None
+    """The path and series by which another process can open it."""
     close: Callable[[], None] = lambda: None
 
     def __enter__(self) -> Self:

@@ -193,9 +193,7 @@ class _ImageSync:
     def _work(self, source: Source, key: str, results: ResultFolder, before_region: BeforeRegion | None) -> Record:
         started = time.perf_counter()
         results.check_slide_is_ours(key)
-        finder = Finder(
-            self._survey, results.path, key, self._fingerprint, self._settings, progress=self._options.progress
-        )
+        finder = Finder(self._survey, results.path, key, self._fingerprint, self._settings, self._options)
         self._analyse(finder, before_region)
         analysis = self._survey()
         analysis.set_regions(self._regions, self._chosen)

@@ -12,7 +12,6 @@ from histolink.cells import Cells
 from histolink.errors import InputError
 from histolink.markers.names import OUTLINES_ONLY
 from histolink.options import AnyPath
-from histolink.pipeline import stored_profile
 from histolink.platforms.qupath import java_objects
 from histolink.platforms.qupath.image import Image
 from histolink.platforms.qupath.native_store import NativeStore
@@ -23,6 +22,7 @@ from histolink.results.folder import Record, ResultFolder
 from histolink.results.new_folder import new_folder
 from histolink.results.parquet import read_cells
 from histolink.runs import Run
+from histolink.settings import stored_profile
 from histolink.slides.slide import Box
 from histolink.slides.stains import DAB, HAEMATOXYLIN
 

@@ -11,7 +11,7 @@ from typing import Unpack
 from histolink.errors import UnsuitableSlideError
 from histolink.markers.names import OUTLINES_ONLY
 from histolink.options import AnalysisOptions, AnyPath, Options
-from histolink.pipeline import Analysis, Settings
+from histolink.pipeline import Analysis
 from histolink.platforms.folder import content_mark
 from histolink.platforms.ledger import Ledger
 from histolink.platforms.qupath.image import Image, has_regions, marker_of
@@ -36,6 +36,7 @@ from histolink.results.files import file_digest
 from histolink.results.folder import WITHIN, Record, ResultFolder, Source
 from histolink.results.slide_files import SlideDraft
 from histolink.runs import Run, fingerprint, run_slides
+from histolink.settings import Settings
 from histolink.slides.pixel_size import pixel_size
 from histolink.slides.slide import Slide
 from histolink.slides.stains import Stains
@@ -146,9 +147,7 @@ class EntrySync:
         analysis = Analysis(
             planned.slide, image.regions, options.engine, planned.settings, options.workers, planned.stains
         )
-        finder = Finder(
-            lambda: analysis, results, key, planned.nuclei_fingerprint, planned.settings, progress=options.progress
-        )
+        finder = Finder(lambda: analysis, results, key, planned.nuclei_fingerprint, planned.settings, options)
         finder.find(plan.stale_regions)
         outcome = plan.finish(finder.cells, image.store, marker, analysis.mpp)
         del finder

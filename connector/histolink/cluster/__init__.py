@@ -1,0 +1,1 @@
+"""`--scheduler`: the pipeline on Dask distributed."""

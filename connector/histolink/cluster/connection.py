@@ -1,0 +1,110 @@
+"""The client's side: sends a slide's tiles, or whole slides, to a scheduler's workers."""
+
+import uuid
+from collections import deque
+from collections.abc import Callable, Generator, Iterator, Sequence
+from concurrent.futures import CancelledError
+from contextlib import closing, contextmanager, suppress
+from typing import Any, TypeVar
+
+from histolink.cells import Cells
+from histolink.cluster.tasks import ModelName, RemoteSlide, StoredSlide, analyse_tiles
+from histolink.errors import InputError, SlideError, needing
+from histolink.parallel import ordered_map
+from histolink.pipeline import Analysis
+from histolink.platforms.folder import source_stamp
+from histolink.slides.slide import Box
+from histolink.stopping import checkpoint
+
+with needing("--scheduler", "cluster"):
+    from distributed import Client, Future, KilledWorker
+    from distributed.client import ClosedClientError
+
+_Result = TypeVar("_Result")
+
+_TILES_IN_TASK = 8
+_FEWEST_AHEAD, _MOST_AHEAD = 8, 512
+"""Tasks. A cluster that grows on demand may have no worker until some are waiting."""
+_CONNECT_SECONDS = 15
+
+
+class Cluster:
+    def __init__(self, address: str, model: ModelName) -> None:
+        self._address, self.model = address, model
+        try:
+            self._client = self._connect()
+        except (OSError, ValueError, TypeError) as error:
+            raise InputError(f"no Dask scheduler answers at {address}: {error}") from error
+
+    def _connect(self) -> Any:
+        return Client(self._address, timeout=_CONNECT_SECONDS, set_as_default=False, name="histolink")
+
+    @contextmanager
+    def _connected(self) -> Iterator[Any]:
+        if self._client.status == "closed":
+            self._client = self._connect()
+        try:
+            yield self._client
+        except (CancelledError, ClosedClientError) as error:
+            raise ConnectionError(f"the scheduler at {self._address} has dropped our work") from error
+        except KilledWorker as error:
+            raise SlideError("one worker after another died on it, perhaps for want of memory") from error
+
+    @property
+    def threads(self) -> int:
+        with self._connected() as client:
+            return int(sum(client.nthreads().values()))
+
+    @property
+    def tasks_ahead(self) -> int:
+        return min(max(3 * self.threads, _FEWEST_AHEAD), _MOST_AHEAD)
+
+    def _submit(self, function: Callable[..., Any], *arguments: Any) -> Future[Any]:
+        """Its name, which the dashboard shows, says nothing of the slide."""
+        with self._connected() as client:
+            future: Future[Any] = client.submit(function, *arguments, key=f"histolink-{uuid.uuid4().hex}")
+        return future
+
+    def _result(self, future: Future[Any]) -> Any:
+        with self._connected():
+            while True:
+                with suppress(TimeoutError):
+                    return future.result(0.5)
+                if future.done():
+                    return future.result()
+                checkpoint()
+
+    def run(self, function: Callable[..., _Result], *arguments: Any) -> _Result:
+        future = self._submit(function, *arguments)
+        try:
+            result: _Result = self._result(future)
+        finally:
+            future.release()
+        return result
+
+    def cells_of(self, analysis: Analysis, cores: Sequence[Box]) -> Generator[Cells, None, None]:
+        """A slide that is not a file is read here, so that workers need neither its server nor its keys."""
+        if not cores:
+            return
+        file, ahead = analysis.slide.file, self.tasks_ahead
+        stored = file and StoredSlide(*file, tuple(source_stamp(file[0])))
+        # As a task, and not scattered, it can be made again when a worker dies.
+        shared = self._submit(RemoteSlide, analysis.work, self.model, analysis.sampled_colours, stored)
+        size = max(min(_TILES_IN_TASK, len(cores) // ahead), 1) if stored else 1
+        parts = (cores[start : start + size] for start in range(0, len(cores), size))
+
+        def with_pixels(part: Sequence[Box]) -> list[tuple[Box, Any]]:
+            return [(core, None if stored else analysis.read(analysis.work.box_around(core))) for core in part]
+
+        pending: deque[Future[Any]] = deque()
+        try:
+            with closing(ordered_map(with_pixels, parts, 1 if stored else analysis.workers)) as tasks:
+                for tiles in tasks:
+                    pending.append(self._submit(analyse_tiles, shared, tiles))
+                    if len(pending) >= ahead:
+                        yield from self._result(pending.popleft())
+            while pending:
+                yield from self._result(pending.popleft())
+        finally:
+            for future in (shared, *pending):
+                future.release()
