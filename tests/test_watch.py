@@ -25,8 +25,9 @@ from prometheus_client.parser import text_string_to_metric_families
 
 import histolink
 from cytomine_support import SECOND, nuclei, state
-from histolink import batch
+from histolink import batch, slide_job
 from histolink.pipeline import Analysis
+from histolink.platforms.cytomine import changes
 from histolink.platforms.qupath.project import write_project
 from histolink.results import folder as result_folder
 from histolink.results.folder import ResultFolder
@@ -342,20 +343,24 @@ def test_a_failing_slide_is_set_aside_untouched_until_it_changes(watch, inbox, d
 
 
 def test_passing_errors_are_tried_again_and_unforeseen_ones_stop_only_their_slide(watch, inbox, drop, monkeypatch):
-    errors, opened = {"a.png": [OSError(errno.EIO, "I/O error")] * 2, "b.png": [KeyError("odd")]}, batch.open_slide
+    errors, opened = (
+        {"a.png": [OSError(errno.EIO, "I/O error")] * 2, "b.png": [KeyError("odd"), ConnectionError("gone")]},
+        slide_job.open_slide,
+    )
 
     def open_slide(path):
         if errors[path.name]:
             raise errors[path.name].pop()
         return opened(path)
 
-    monkeypatch.setattr(batch, "open_slide", open_slide)
+    monkeypatch.setattr(slide_job, "open_slide", open_slide)
     drop("a.png"), drop("b.png")
     service = watch(inbox)
     assert service.wait("slide_done")["slide"] == "a.png"
     delays = [line["retry_seconds"] for line in service.events("slide_failed") if line["slide"] == "a.png"]
     assert delays == [2 * POLL, 4 * POLL]
     assert [failure["cause"] for failure in service.idle().run["failures"]] == ["KeyError: 'odd'"]
+    assert [line["cause"] for line in service.events("outage")] == ["gone"]
 
 
 @pytest.mark.parametrize("share", ["inbox", "out"])
@@ -499,9 +504,9 @@ def test_the_command_survives_a_full_disk_and_ends_on_sigterm(process, inbox, dr
 
 DIES_ON_OPENING = """
 import os, signal, sys
-from histolink import batch, cli
+from histolink import cli, slide_job
 from histolink.service import dicom, folder
-batch.open_slide = dicom.dicom_series = lambda path: os.kill(os.getpid(), signal.SIGKILL)
+slide_job.open_slide = dicom.dicom_series = lambda path: os.kill(os.getpid(), signal.SIGKILL)
 [slide] = os.scandir(sys.argv[2])
 for _ in range(6 if slide.name.endswith(".dcm") else 3):
     if not os.fork():
@@ -588,7 +593,8 @@ def test_qupath_nuclei_from_an_incomplete_slide_are_replaced(watch, qupath, mixe
     assert outlines(people[0]) == outlines(people[1])
 
 
-def test_cytomine_changes_are_followed_through_outages(watch, site, scan):
+def test_cytomine_changes_are_followed_through_outages(watch, site, scan, monkeypatch):
+    monkeypatch.setattr(changes, "_SWEEP_SHARE", 1)
     site.fault = lambda *_: "fail"
     service = watch(site.project["id"], histolink.cytomine_watch)
     service.wait("outage")

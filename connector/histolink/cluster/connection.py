@@ -42,7 +42,10 @@ class Cluster:
     @contextmanager
     def _connected(self) -> Iterator[Any]:
         if self._client.status == "closed":
-            self._client = self._connect()
+            try:
+                self._client = self._connect()
+            except OSError as error:
+                raise ConnectionError(f"the scheduler at {self._address} does not answer") from error
         try:
             yield self._client
         except (CancelledError, ClosedClientError) as error:

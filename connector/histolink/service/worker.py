@@ -98,6 +98,9 @@ class Worker:
             return
         try:
             record = self._analyse(item, before)
+        except ConnectionError:
+            # The cluster's scheduler has gone, which no look at the slide would show.
+            raise
         except Exception as error:
             self._after_failure(item, error)
         else:
