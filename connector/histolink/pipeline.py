@@ -36,7 +36,7 @@ from histolink.slides.overview import channel_range, read_overview
 from histolink.slides.pixel_size import is_believable, pixel_size
 from histolink.slides.slide import Box, Slide
 from histolink.slides.stains import DAB, Stains, estimate_haematoxylin, wrong_stain
-from histolink.slides.tiling import ALIGNMENT, plan_tiles
+from histolink.slides.tiling import ALIGNMENT, aligned, plan_tiles, with_context
 from histolink.slides.tissue import Tissue
 from histolink.slides.view import View
 from histolink.stopping import checkpoint
@@ -174,16 +174,27 @@ class Analysis:
             raise UnsuitableSlideError(f"{reason}: {_STAIN_ADVICE}")
         return stains
 
+    @property
+    def _is_sampled_whole(self) -> bool:
+        return self.view.extent.width * self.view.extent.height < _PATCHES * self._patch_side**2
+
+    @property
+    def _patch_side(self) -> int:
+        return max(round(float(_PATCH_UM / self.view.mpp[0] / ALIGNMENT)), 2) * ALIGNMENT
+
     @cached_property
-    def _patches(self) -> list[Pixels]:
+    def _patch_boxes(self) -> list[Box]:
         """Samples from across the slide."""
-        extent = self.view.extent
-        side = max(round(_PATCH_UM / self.view.mpp[0] / ALIGNMENT), 2) * ALIGNMENT
-        if extent.width * extent.height < _PATCHES * side**2:
-            corners = [(box.left // side * side, box.top // side * side) for box in extent.split(side)]
+        side = self._patch_side
+        if self._is_sampled_whole:
+            corners = [(box.left // side * side, box.top // side * side) for box in self.view.extent.split(side)]
         else:
             corners = (self._tissue.spread_points(_PATCHES) / self.view.scale - side / 2).astype(int).tolist()
-        return list(ordered_map(self.read, [Box(x, y, x + side, y + side) for x, y in corners], self.workers))
+        return [Box(x, y, x + side, y + side) for x, y in corners]
+
+    @cached_property
+    def _patches(self) -> list[Pixels]:
+        return list(ordered_map(self.read, self._patch_boxes, self.workers))
 
     def _colours(self) -> Array:
         """A small picture is taken whole, as the engines' own packages would take it."""
@@ -193,14 +204,23 @@ class Analysis:
         self.sampled_colours = np.concatenate(colours)
         return np.asarray(self.sampled_colours)
 
+    def _nuclei_in_patches(self) -> list[int]:
+        """A picture that is sampled whole is also one tile, whose nuclei need not be found twice."""
+        tiling = self.engine.tiling
+        box = with_context(aligned(self.view.extent), tiling.halo, None)
+        if not (self._is_sampled_whole and tiling.is_exact and box.width * box.height < 2 * tiling.side**2):
+            return [len(found.anchors) for found in ordered_map(self._detect, self._patches, self.workers)]
+        detect, seen = self._detect, self.read(box)
+        found = detect(seen)
+        self._detect = lambda pixels: found if np.array_equal(pixels, seen) else detect(pixels)
+        return [int(own.holds(found.anchors + box[:2]).sum()) for own in self._patch_boxes]
+
     def _cellular_patches(self) -> list[Pixels]:
         """The samples, less those of pen: it has no nuclei, or no light between them."""
-
-        def examine(pixels: Pixels) -> tuple[Pixels, bool, bool]:
-            is_inked = np.mean(channel_range(balance(pixels, self._white))[0] < _INK_DARKNESS) > 0.4
-            return pixels, len(self._detect(pixels).anchors) >= 3, bool(is_inked)
-
-        examined = list(ordered_map(examine, self._patches, self.workers))
+        examined = [
+            (pixels, nuclei >= 3, np.mean(channel_range(balance(pixels, self._white))[0] < _INK_DARKNESS) > 0.4)
+            for pixels, nuclei in zip(self._patches, self._nuclei_in_patches(), strict=True)
+        ]
         cellular = [(pixels, is_inked) for pixels, has_nuclei, is_inked in examined if has_nuclei]
         clear = [pixels for pixels, is_inked in cellular if not is_inked]
         # Dense stain is as dark as ink, but it is on most of the tissue.

@@ -24,7 +24,7 @@ from histolink.regions import POOLED, Region, ShapedZones, Zone
 from histolink.results.figures import Canvas, Painter
 from histolink.results.folder import FIGURES, Record, ResultFolder, Source
 from histolink.results.geojson import CellFeatures
-from histolink.results.parquet import CellTables, as_cells, count_rows, indices_in, read_stream, with_grades
+from histolink.results.parquet import CellTables, as_cells, count_rows, indices_in, read_stream, rows_of, with_grades
 from histolink.results.slide_files import commit_slide, write_report
 from histolink.runs import Run, fingerprint, run_slides
 from histolink.settings import graded_by, stored_profile
@@ -93,7 +93,7 @@ def _rewrite(
         for table in stack.enter_context(closing(read_stream(old / "cells.parquet", excluded))):
             cells = change(as_cells(table if geojson else table.drop_columns("geometry")))
             counted = cells.classes != EXCLUDED
-            write(partial(tables.add, with_grades(table, cells), counted))
+            write(partial(tables.add, counted, partial(rows_of, with_grades(table, cells))))
             if geojson:
                 features.add(cells[counted])
             if drawn:

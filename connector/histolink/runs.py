@@ -1,7 +1,6 @@
 """A run over many slides into one result folder. A slide that fails does so alone."""
 
 import hashlib
-import json
 import logging
 import time
 from collections.abc import Callable, Generator, Iterable, Sequence
@@ -12,6 +11,8 @@ from functools import partial
 from itertools import groupby
 from pathlib import Path
 from typing import NamedTuple
+
+import orjson
 
 from histolink.errors import HistolinkError
 from histolink.markers.names import LABELS
@@ -102,7 +103,7 @@ def summarise_folder(results: ResultFolder, description: Record, failures: list[
         for row in records.get(key, {}).get("rows", []):
             row["flags"].append("stale")
     shown = (results.path / key / FIGURES for key in list(records)[:MOST_SLIDES_IN_DETAIL])
-    figures = {path.parent.name: json.loads(path.read_bytes()) for path in shown if path.is_file()}
+    figures = {path.parent.name: orjson.loads(path.read_bytes()) for path in shown if path.is_file()}
     results.finish(
         description | {"slides": slides_listed(records), "failures": failures},
         scores_csv(row for record in records.values() for row in record["rows"]),

@@ -5,7 +5,7 @@ from functools import lru_cache
 from pathlib import Path
 
 import numpy as np
-from scipy.special import softmax
+import scipy
 
 from histolink.arrays import Array
 from histolink.classifier.inputs import MEASUREMENTS, SIDE, Inputs
@@ -62,7 +62,7 @@ class Classifier:
         )
         if self._stack is None:
             return np.asarray(each[0])
-        return np.asarray(softmax(stack_inputs(each) @ self._stack[:-1] + self._stack[-1], axis=1))
+        return np.asarray(scipy.special.softmax(stack_inputs(each) @ self._stack[:-1] + self._stack[-1], axis=1))
 
 
 @lru_cache(2)

@@ -64,17 +64,18 @@ class _Deployed(nn.Module):
         super().__init__()
         self.network = network
         weight, bias = _fused(network.fine[0])
-        # The fast kernels need channels in fours, so pixels come as RGBA, and alpha weighs nothing.
-        self.stem_weight, self.stem_bias = nn.Parameter(functional.pad(weight, (0, 0, 0, 0, 0, 1))), nn.Parameter(bias)
+        # The fast kernels need many channels, so the first layer works on blocks of 2 x 2 pixels.
+        by_block = weight.reshape(-1, 3, 2, 2, 2, 2).permute(0, 3, 5, 1, 2, 4).reshape(-1, builtin.BLOCK_CHANNELS, 2, 2)
+        self.stem_weight, self.stem_bias = nn.Parameter(by_block), nn.Parameter(bias)
         self.to_middle, self.to_fine = _Enlarging(network.coarse[-1]), _Enlarging(network.middle_up[-1])
 
     def forward(self, ink: Tensor) -> tuple[Tensor, Tensor]:
         network = self.network
-        fine = network.fine[1](functional.conv2d(ink, self.stem_weight, self.stem_bias, 2, 1).relu())
+        fine = network.fine[1](functional.conv2d(ink, self.stem_weight, self.stem_bias).relu())
         middle = network.middle(fine)
-        middle = network.middle_up[0](self.to_middle(network.coarse[:-1](middle), middle, ink.shape[2] // 8))
-        features = network.fine_up(self.to_fine(middle, fine, ink.shape[2] // 4))
-        return network.logit(features), network.rays(features).permute(0, 2, 3, 1)
+        middle = network.middle_up[0](self.to_middle(network.coarse[:-1](middle), middle, ink.shape[2] // 4))
+        features = network.fine_up(self.to_fine(middle, fine, (ink.shape[2] - 1) // 2))
+        return network.logit(features), features.permute(0, 2, 3, 1)
 
 
 def _take_pixels(model: onnx.ModelProto) -> None:
@@ -82,7 +83,9 @@ def _take_pixels(model: onnx.ModelProto) -> None:
     graph = model.graph
     graph.initializer.append(numpy_helper.from_array(np.array(1 / INK_UNIT, np.float32), "pixel_scale"))
     graph.initializer.append(numpy_helper.from_array(np.array(BALANCED_WHITE, np.uint8), "pixel_zero"))
-    graph.input[0].CopyFrom(helper.make_tensor_value_info("pixels", TensorProto.UINT8, [1, "height", "width", 4]))
+    graph.input[0].CopyFrom(
+        helper.make_tensor_value_info("pixels", TensorProto.UINT8, [1, "height", "width", builtin.BLOCK_CHANNELS])
+    )
     # Asking for the shape of `ink` would force it to be computed after all.
     graph.initializer.append(numpy_helper.from_array(np.array([0, 3, 1, 2]), "plane_order"))
     for node in graph.node:
@@ -93,10 +96,27 @@ def _take_pixels(model: onnx.ModelProto) -> None:
     graph.node.insert(2, helper.make_node("Shape", ["pixels"], ["pixels_shape"]))
 
 
+def _give_ray_head(model: onnx.ModelProto, head: nn.Conv2d) -> None:
+    """Rays are needed only at nuclei, so the graph gives its last features, and the table that maps them."""
+    graph, table = model.graph, head.weight.detach().numpy()[:, :, 0, 0].T
+    assert head.bias is not None
+    constants = head.bias.detach().numpy()
+    [last] = [node for node in graph.node if node.output == ["features"]]
+    if last.op_type == "DequantizeLinear":
+        stored = {own.name: own for own in graph.initializer}
+        scale, zero = (numpy_helper.to_array(stored[name]).astype(np.float32) for name in last.input[1:])
+        table, constants = table * scale, constants - scale * zero * table.sum(axis=0)
+        graph.node.remove(last)
+        graph.output[1].name, graph.output[1].type.tensor_type.elem_type = last.input[0], TensorProto.UINT8
+    whole = np.vstack([table, constants])[None]
+    graph.initializer.append(numpy_helper.from_array(whole, "ray_head"))
+    graph.output.append(helper.make_tensor_value_info("ray_head", TensorProto.FLOAT, whole.shape))
+
+
 class _Calibration(quantization.CalibrationDataReader):  # type: ignore[misc]
     def __init__(self, crops: Pixels) -> None:
-        crops = np.pad(crops, [(0, 0), (0, 0), (0, 0), (0, 1)])
-        inks = (crops.astype(np.float32).transpose(0, 3, 1, 2) - BALANCED_WHITE) / INK_UNIT
+        blocks = np.stack([builtin.in_blocks(crop) for crop in crops])
+        inks = (blocks.astype(np.float32).transpose(0, 3, 1, 2) - BALANCED_WHITE) / INK_UNIT
         self._feeds = ({"ink": ink[None]} for ink in inks)
 
     def get_next(self) -> dict[str, Pixels] | None:
@@ -134,13 +154,14 @@ def export(network: StarNet, crops: Pixels, mpp: float, folder: Path) -> None:
     save_weights(network, folder)
     with tempfile.TemporaryDirectory() as scratch, _hushed():
         full, small = Path(scratch, builtin.FULL_PRECISION), Path(scratch, builtin.EIGHT_BIT)
-        outputs = {"logit": {2: "rows", 3: "columns"}, "rays": {1: "rows", 2: "columns"}}
-        example = torch.zeros(1, 4, *crops.shape[1:3])
+        outputs = {"logit": {2: "rows", 3: "columns"}, "features": {1: "rows", 2: "columns"}}
+        example = torch.zeros(1, builtin.BLOCK_CHANNELS, *builtin.in_blocks(crops[0]).shape[:2])
         to_onnx(_Deployed(network), example, full, {"ink": {2: "height", 3: "width"}, **outputs})
         _quantise(full, small, crops)
         for path in (full, small):
             model = onnx.load(path)
             _take_pixels(model)
+            _give_ray_head(model, network.rays)
             onnx.save(model, folder / path.name)
     decoding = {"ray_margin": _RAY_MARGIN, "threshold": _THRESHOLD, "max_overlap": _MAX_OVERLAP}
     write_settings(folder, "builtin", mpp, grid=GRID, ray_unit=RAY_UNIT, **decoding)

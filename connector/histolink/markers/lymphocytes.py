@@ -3,7 +3,7 @@
 import math
 
 import numpy as np
-from scipy.spatial import KDTree
+import scipy
 
 from histolink.arrays import Array, Pixels, kernel
 from histolink.cells import EXCLUDED, areas_and_centres
@@ -66,7 +66,7 @@ def _is_deposit(patch: Patch, centres: Array, core: Array) -> Array:
 
 def repeats_among(centres: Array, strength: Array, distance: float) -> list[int]:
     """The rows that lie too close to a stronger one that stays."""
-    pairs = KDTree(centres).query_pairs(distance, output_type="ndarray")
+    pairs = scipy.spatial.KDTree(centres).query_pairs(distance, output_type="ndarray")
     pairs = np.take_along_axis(pairs, np.argsort(-strength[pairs], axis=1, kind="stable"), axis=1)
     dropped: set[int] = set()
     for stronger, weaker in pairs[np.argsort(-strength[pairs[:, 0]], kind="stable")].tolist():

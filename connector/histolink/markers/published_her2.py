@@ -6,10 +6,9 @@ from dataclasses import replace
 
 import cv2
 import numpy as np
+import scipy
 import shapely
-from scipy import ndimage
-from skimage.feature import peak_local_max
-from skimage.segmentation import watershed
+import skimage
 
 from histolink.arrays import Array, Pixels
 from histolink.cells import VERTICES
@@ -122,10 +121,10 @@ def _parts(region: Array, mpp: float) -> list[Array]:
     depth = cv2.GaussianBlur(cv2.distanceTransform(np.pad(region, 1).view(np.uint8), cv2.DIST_L2, 5), (0, 0), 1)[
         1:-1, 1:-1
     ]
-    peaks = peak_local_max(depth, max(round(3 / mpp), 1), exclude_border=False)
+    peaks = skimage.feature.peak_local_max(depth, max(round(3 / mpp), 1), exclude_border=False)
     markers = np.zeros(region.shape, np.int32)
     markers[tuple(peaks.T)] = np.arange(1, len(peaks) + 1)
-    parts = watershed(-depth, markers, mask=region)
+    parts = skimage.segmentation.watershed(-depth, markers, mask=region)
     return [parts == number for number in range(1, len(peaks) + 1)] or [region]
 
 
@@ -137,7 +136,10 @@ def _nuclei(scores: Array, mpp: float) -> Iterator[tuple[Array, Array]]:
             for part in _parts(regions[top : top + height, left : left + width] == number, mpp):
                 if np.count_nonzero(part) * mpp**2 >= _SMALLEST_UM2:
                     x, y, columns, rows = cv2.boundingRect(part.view(np.uint8))
-                    yield ndimage.binary_fill_holes(part[y : y + rows, x : x + columns]), np.array([left + x, top + y])
+                    yield (
+                        scipy.ndimage.binary_fill_holes(part[y : y + rows, x : x + columns]),
+                        np.array([left + x, top + y]),
+                    )
 
 
 def _rim(ellipse: _Ellipse) -> Array:
@@ -147,7 +149,7 @@ def _rim(ellipse: _Ellipse) -> Array:
 
 
 def _along(membrane: Array, rim: Array) -> Array:
-    return np.asarray(ndimage.map_coordinates(membrane, rim.T[::-1], order=1, mode="nearest"))
+    return np.asarray(scipy.ndimage.map_coordinates(membrane, rim.T[::-1], order=1, mode="nearest"))
 
 
 def _fitted(membrane: Array, nucleus: Array, corner: Array, own: _Ellipse, widening: float) -> _Ellipse | None:

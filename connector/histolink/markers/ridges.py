@@ -4,7 +4,7 @@ import math
 from typing import NamedTuple
 
 import numpy as np
-from scipy.spatial import KDTree
+import scipy
 
 from histolink.arrays import Array, kernel
 from histolink.cells import VERTICES
@@ -161,7 +161,9 @@ def trace_rings(
     edges = np.maximum(np.hypot(rays[..., 0], rays[..., 1]), 1e-6)
     directions, stride = rays / edges[..., None], _STEP_UM / mpp
     limits = np.maximum(np.minimum(edges + _REACH_UM / mpp, _FARTHEST_UM / mpp), edges + stride)
-    neighbours = KDTree(centres).query(centres, _NEIGHBOURS + 1, distance_upper_bound=2 * _FARTHEST_UM / mpp)[1]
+    neighbours = scipy.spatial.KDTree(centres).query(
+        centres, _NEIGHBOURS + 1, distance_upper_bound=2 * _FARTHEST_UM / mpp
+    )[1]
     _limits(centres, directions, edges, neighbours, stride, limits)
     lasts = np.maximum((limits - edges) / stride + 1e-6, 1).astype(np.int64)
     _trace(dab, brown, centres, directions, edges, lasts, np.array([stride, faintest]), found)

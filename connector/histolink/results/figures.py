@@ -158,6 +158,8 @@ class Figures:
         self._painter = Painter(self._canvas, analysis.settings.marker, analysis.settings.profile)
         self._fields: list[_Field] = []
         self._seen = 0
+        is_small = max(analysis.view.extent.width, analysis.view.extent.height) <= 2 * _THUMBNAIL
+        self._shows_one_field = is_small and analysis.settings.kind is not MEMBRANE
 
     def add(self, batch: Batch) -> None:
         cells, view = batch.cells, self._analysis.view
@@ -176,11 +178,15 @@ class Figures:
         self._seen += len(cells)
 
     def _chosen_fields(self) -> list[_Field]:
-        """Of the full and cellular fields, the least stained, a middling one and the most stained."""
+        """Of the full and cellular fields, the least stained, a middling one and the most stained.
+
+        One is enough where the thumbnail shows every nucleus, unless HER2's example cells are to be cut from them.
+        """
         most = max((field.nuclei for field in self._fields), default=0)
         cellular = [field for field in self._fields if field.nuclei >= _CELLULAR * most]
         fields = sorted([field for field in cellular if field.is_full] or cellular, key=lambda field: field.dab)
-        return [fields[index] for index in sorted({0, len(fields) // 2, len(fields) - 1})] if fields else []
+        places = {len(fields) // 2} if self._shows_one_field else {0, len(fields) // 2, len(fields) - 1}
+        return [fields[index] for index in sorted(places)] if fields else []
 
     def _thumbnail(self) -> Pixels:
         extent, size = self._analysis.view.extent, self._canvas.thumbnail_size
@@ -198,8 +204,8 @@ class Figures:
             "x": x,
             "y": y,
             "width_um": round(field.box.width * view.mpp[0]),
-            "rows": field.rows.tolist(),
-            "outlines": (field.outlines / view.scale - field.box[:2]).round(1).tolist(),
+            "rows": field.rows,
+            "outlines": (field.outlines / view.scale - field.box[:2]).round(1),
         }
 
     def render(self) -> dict[str, Any]:

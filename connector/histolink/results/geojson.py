@@ -3,10 +3,11 @@
 from pathlib import Path
 from typing import IO, Any
 
+import numpy as np
 import orjson
 from isal import igzip
 
-from histolink.arrays import Array
+from histolink.arrays import Array, kernel
 from histolink.cells import UNCLASSIFIED, Cells
 from histolink.kinds import Kind
 from histolink.results.files import FORMAT_VERSION
@@ -32,10 +33,46 @@ def _template(kind: Kind, grade: int, measurements: list[str]) -> bytes:
     return orjson.dumps({"type": "Feature", "geometry": geometry, "properties": properties})
 
 
-def _as_text(values: Array, depth: int) -> list[bytes]:
-    """Each item of an array as JSON, less `depth` brackets. One call for all is what makes this fast."""
-    text = orjson.dumps(values, option=orjson.OPT_SERIALIZE_NUMPY)
-    return text[depth + 1 : -depth - 1].split(b"]" * depth + b"," + b"[" * depth)
+@kernel
+def _write_rings(hundredths: Array, text: Array) -> int:
+    """A line for each closed ring, as JSON less its outer two brackets. Returns the length."""
+    end = len(text)
+    # Backwards, since a number's last digit is the first to be known.
+    for ring in hundredths[::-1]:
+        for vertex in range(len(ring), -1, -1):
+            for axis in (1, 0):
+                value = ring[vertex if vertex < len(ring) else 0, axis]
+                rest, digits = np.uint64(abs(value)), 0
+                while rest or digits < 3:
+                    if digits == 2:
+                        end -= 1
+                        text[end] = ord(".")
+                    end -= 1
+                    text[end] = np.uint64(ord("0")) + rest % np.uint64(10)
+                    rest, digits = rest // np.uint64(10), digits + 1
+                if value < 0:
+                    end -= 1
+                    text[end] = ord("-")
+                if axis:
+                    end -= 1
+                    text[end] = ord(",")
+            if vertex:
+                end -= 3
+                text[end], text[end + 1], text[end + 2] = ord("]"), ord(","), ord("[")
+        end -= 1
+        text[end] = ord("\n")
+    return len(text) - end
+
+
+def _rings(outlines: Array, origin: tuple[int, int]) -> list[bytes]:
+    hundredths = np.rint((outlines - origin if any(origin) else outlines) * 100).astype(np.int64)
+    widest = len(str(max(hundredths.max(), -hundredths.min(), 100))) + 5
+    text = np.empty(len(outlines) * (outlines.shape[1] + 1) * 2 * widest, np.uint8)
+    return text[1 - _write_rings(hundredths, text) :].tobytes().split(b"\n")
+
+
+def _numbers(values: Array) -> list[bytes]:
+    return orjson.dumps(values.astype(float).round(5), option=orjson.OPT_SERIALIZE_NUMPY)[1:-1].split(b",")
 
 
 def _features(cells: Cells, origin: tuple[int, int]) -> bytes:
@@ -43,12 +80,12 @@ def _features(cells: Cells, origin: tuple[int, int]) -> bytes:
     templates = [
         _template(cells.kind, grade, [_MEASUREMENTS[name] for name in names]) for grade in range(UNCLASSIFIED + 1)
     ]
-    rings = _as_text((cells.rings - origin).round(2), 2)
-    gaps = zip(rings, *(_as_text(cells.measurements[name].astype(float).round(5), 0) for name in names), strict=True)
+    gaps = zip(_rings(cells.outlines, origin), *(_numbers(cells.measurements[name]) for name in names), strict=True)
     text = b",\n".join([templates[grade] % values for grade, values in zip(cells.classes.tolist(), gaps, strict=True)])
     # A nucleus that a person drew has no reading, and QuPath 0.4 rejects a file with a null in it.
     for name in names[1:]:
-        text = text.replace(b',"%b":null' % _MEASUREMENTS[name].encode(), b"")
+        if not np.isfinite(cells.measurements[name]).all():
+            text = text.replace(b',"%b":null' % _MEASUREMENTS[name].encode(), b"")
     return text
 
 

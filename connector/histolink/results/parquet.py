@@ -1,7 +1,7 @@
 """Streams nuclei into GeoParquet."""
 
 import json
-from collections.abc import Generator, Sequence
+from collections.abc import Callable, Generator, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -47,27 +47,37 @@ def _well_known_binary(rings: Array) -> pa.Array:
     )
 
 
-def _named(names: Sequence[str], indices: Array) -> pa.Array:
-    return pa.array(names, pa.string()).take(indices)
+def _column(values: Array) -> pa.Array:
+    """Unlike `pa.array`, this does not import pandas, which takes as long as a mm² of tissue."""
+    data = pa.py_buffer(np.ascontiguousarray(values))
+    return pa.Array.from_buffers(pa.from_numpy_dtype(values.dtype), len(values), [None, data])
+
+
+def _named(names: Sequence[str], indices: Array, is_known: Array | None = None) -> pa.Array:
+    used, places = np.unique(indices, return_inverse=True)
+    encoded = [names[index].encode() for index in used.tolist()]
+    offsets = np.append(0, np.cumsum(np.array(list(map(len, encoded)), int)[places])).astype(np.int32)
+    text = b"".join(np.array(encoded, object)[places].tolist())
+    valid = None if is_known is None else pa.py_buffer(np.packbits(is_known, bitorder="little"))
+    return pa.Array.from_buffers(pa.string(), len(indices), [valid, pa.py_buffer(offsets), pa.py_buffer(text)])
 
 
 def as_table(cells: Cells, zones: Array, region_names: Sequence[str], predictable: Sequence[str]) -> pa.Table:
     """Every column but `id`. `predictable` are the classifier's classes."""
     columns = {
         "region": _named(region_names, zones),
-        "x": cells.centres[:, 0],
-        "y": cells.centres[:, 1],
+        "x": _column(cells.centres[:, 0]),
+        "y": _column(cells.centres[:, 1]),
         "geometry": _well_known_binary(cells.rings),
         "class": _named(cells.kind.class_names, cells.classes),
         "dab": pa.nulls(len(cells), pa.float32()),
     }
     for name, values in sorted(cells.measurements.items()):
-        columns[name] = _named(_NAMES[name], values) if name in _NAMES else values
+        columns[name] = _named(_NAMES[name], values) if name in _NAMES else _column(values)
     if cells.is_predicted:
-        columns["predicted"] = _named(
-            predictable, pa.array(cells.measurements["predicted_id"], from_pandas=True).cast("int32")
-        )
-    return pa.table(columns)
+        called = cells.measurements["predicted_id"]
+        columns["predicted"] = _named(predictable, np.nan_to_num(called).astype(int), ~np.isnan(called))
+    return pa.Table.from_arrays(list(columns.values()), list(columns))
 
 
 class CellTable:
@@ -80,7 +90,7 @@ class CellTable:
         self._waiting_rows = self.count = 0
 
     def add(self, table: pa.Table) -> None:
-        ids = pa.array(np.arange(self.count + 1, self.count + len(table) + 1))
+        ids = _column(np.arange(self.count + 1, self.count + len(table) + 1))
         self._waiting.append(table.add_column(0, "id", ids).replace_schema_metadata(_METADATA))
         self.count += len(table)
         self._waiting_rows += len(table)
@@ -112,12 +122,12 @@ class CellTables:
     def __init__(self, folder: Path) -> None:
         self._counted, self._excluded = CellTable(folder / "cells.parquet"), CellTable(folder / "excluded.parquet")
 
-    def add(self, table: pa.Table, counted: Array) -> None:
+    def add(self, counted: Array, table_of: Callable[[Array], pa.Table]) -> None:
+        """`table_of` gives the rows of a batch that a mask picks."""
         if not counted.all():
             after = self._counted.count + np.cumsum(counted)[~counted]
-            self._excluded.add(table.filter(~counted).append_column(AFTER, pa.array(after)))
-            table = table.filter(counted)
-        self._counted.add(table)
+            self._excluded.add(table_of(~counted).append_column(AFTER, _column(after)))
+        self._counted.add(table_of(counted))
 
     def flush(self) -> None:
         self._counted.flush()
@@ -153,6 +163,10 @@ def as_cells(table: pa.Table) -> Cells:
     }
     centres = np.column_stack([table["x"], table["y"]])
     return Cells(outlines, centres, indices_in(table, "class", cells.kind.class_names).astype(np.uint8), measurements)
+
+
+def rows_of(table: pa.Table, chosen: Array) -> pa.Table:
+    return table if chosen.all() else table.filter(chosen)
 
 
 def with_grades(table: pa.Table, cells: Cells) -> pa.Table:

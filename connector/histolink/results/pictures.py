@@ -1,12 +1,11 @@
 """Drawing outlines, and putting pictures into pages."""
 
 import base64
-import io
 from typing import Any
 
 import cv2
 import numpy as np
-from PIL import Image
+import simplejpeg
 
 from histolink.arrays import Array, Pixels
 from histolink.kinds import Kind
@@ -16,14 +15,8 @@ _UNGRADED_COLOURS = ((0, 200, 200), (140, 140, 140))
 
 
 def data_uri(pixels: Pixels, quality: int = 82) -> str:
-    options = [
-        cv2.IMWRITE_JPEG_QUALITY,
-        quality,
-        cv2.IMWRITE_JPEG_SAMPLING_FACTOR,
-        cv2.IMWRITE_JPEG_SAMPLING_FACTOR_444,
-    ]
-    _, packed = cv2.imencode(".jpg", cv2.cvtColor(pixels, cv2.COLOR_RGB2BGR), options)
-    return "data:image/jpeg;base64," + base64.b64encode(packed.tobytes()).decode()
+    packed = simplejpeg.encode_jpeg(np.ascontiguousarray(pixels), quality, colorsubsampling="444", fastdct=True)
+    return "data:image/jpeg;base64," + base64.b64encode(packed).decode()
 
 
 def jpeg_in(uri: str) -> bytes:
@@ -31,12 +24,15 @@ def jpeg_in(uri: str) -> bytes:
 
 
 def pixels_in(uri: str) -> Pixels:
-    return np.array(Image.open(io.BytesIO(jpeg_in(uri))))
+    return np.asarray(simplejpeg.decode_jpeg(jpeg_in(uri)))
 
 
 def draw_rings(pixels: Pixels, rings: Any, colour: tuple[int, int, int], thickness: int) -> None:
     # OpenCV puts a pixel's centre at whole coordinates, and takes fractions as fixed point.
-    fixed = [((np.asarray(ring) - 0.5) * 16).round().astype(np.int32) for ring in rings]
+    def placed(points: Any) -> Array:
+        return np.asarray(((np.asarray(points) - 0.5) * 16).round(), np.int32)
+
+    fixed = list(placed(rings)) if isinstance(rings, np.ndarray) else list(map(placed, rings))
     cv2.polylines(pixels, fixed, True, colour, thickness, cv2.LINE_AA, shift=4)
 
 

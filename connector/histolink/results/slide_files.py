@@ -4,6 +4,7 @@ import json
 import time
 from contextlib import closing
 from dataclasses import asdict
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +12,8 @@ import numpy as np
 import orjson
 import pyarrow as pa
 
-from histolink.cells import EXCLUDED
+from histolink.arrays import Array
+from histolink.cells import EXCLUDED, Cells
 from histolink.pipeline import Analysis, Tiles
 from histolink.regions import ShapedZones
 from histolink.results.figures import Figures
@@ -26,6 +28,10 @@ def _write_cells(analysis: Analysis, tiles: Tiles, folder: Path) -> dict[str, An
     """Returns the figures for the report."""
     names = [zone.region.name for zone in analysis.zoning.zones]
     figures, classes = Figures(analysis), analysis.settings.classes
+
+    def table_of(cells: Cells, zones: Array, rows: Array) -> pa.Table:
+        return as_table(cells[rows], zones[rows], names, classes)
+
     with (
         closing(CellTables(folder)) as tables,
         closing(CellFeatures(folder / "cells.geojson", analysis.slide.bounds[:2])) as features,
@@ -33,11 +39,11 @@ def _write_cells(analysis: Analysis, tiles: Tiles, folder: Path) -> dict[str, An
     ):
         # Even a slide with no nuclei has a table with all the columns.
         empty = analysis.settings.no_cells()
-        tables.add(as_table(empty, empty.classes, names, classes), np.empty(0, bool))
+        tables.add(np.empty(0, bool), partial(table_of, empty, empty.classes))
         for tile in tiles:
             batch = analysis.count(*tile)
             counted = batch.cells.classes != EXCLUDED
-            tables.add(as_table(batch.cells, batch.zones, names, classes), counted)
+            tables.add(counted, partial(table_of, batch.cells, batch.zones))
             features.add(batch.cells[counted])
             figures.add(batch)
         tables.flush()
@@ -77,7 +83,7 @@ def _describe(analysis: Analysis) -> Record:
 
 
 def write_report(folder: Path, record: Record, figures: dict[str, Any]) -> None:
-    (folder / FIGURES).write_bytes(orjson.dumps(figures))
+    (folder / FIGURES).write_bytes(orjson.dumps(figures, option=orjson.OPT_SERIALIZE_NUMPY))
     (folder / REPORT).write_bytes(render_report([record], {record["key"]: figures}))
 
 

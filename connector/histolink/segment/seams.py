@@ -3,7 +3,7 @@
 from itertools import product
 
 import numpy as np
-from scipy.spatial import KDTree
+import scipy
 
 from histolink.arrays import Array
 from histolink.slides.slide import Box
@@ -28,7 +28,7 @@ class Seams:
         earlier = np.concatenate([np.empty((0, 3)), *(self._kept[place] for place in around if place in self._kept)])
         is_new, is_near = np.ones(len(centres), bool), ~core.holds(centres, margin=_REACH)
         if len(earlier):
-            distances, nearest = KDTree(earlier[:, :2]).query(centres[is_near])
+            distances, nearest = scipy.spatial.KDTree(earlier[:, :2]).query(centres[is_near])
             is_new[is_near] = distances > 0.7 * np.maximum(radii[is_near], earlier[nearest, 2])
         self._kept[column, row] = np.column_stack([centres, radii])[is_new & is_near]
         return is_new

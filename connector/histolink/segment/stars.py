@@ -38,27 +38,35 @@ def find_peaks(probability: Array, threshold: float) -> Array:
 
 
 @kernel
-def pool_rays(logits: Array, ray_map: Array, peaks: Array, step: float, offsets: Array, rays: Array) -> None:
+def pool_rays(
+    logits: Array, features: Array, head: Array, peaks: Array, step: float, offsets: Array, rays: Array
+) -> None:
     """Average each peak's star with those of the points around it, which see the same nucleus.
 
-    That makes an outline depend less on where the grid happens to fall. `offsets` gets the averaged
-    position, relative to the peak, in pixels; `step` is the grid's.
+    That makes an outline depend less on where the grid happens to fall. `head` maps a point's features to its rays,
+    with constants in its last row. `offsets` gets the averaged position, relative to the peak, in pixels;
+    `step` is the grid's.
     """
+    pooled = np.empty(features.shape[2], np.float32)
     for index in range(len(peaks)):
         x, y = peaks[index, 0], peaks[index, 1]
-        total = np.float32(0)
+        total, pooled[:] = np.float32(0), 0
         for row in range(y - 1, y + 2):
             for column in range(x - 1, x + 2):
                 weight = np.float32(math.exp(_SHARPNESS * (logits[row, column] - logits[y, x])))
                 total += weight
                 offsets[index, 0] += weight * (column - x) * step
                 offsets[index, 1] += weight * (row - y) * step
-                for ray in range(RAYS):
-                    rays[index, ray] += weight * ray_map[row, column, ray]
+                own = features[row, column]
+                for feature in range(len(pooled)):
+                    pooled[feature] += weight * np.float32(own[feature])
         for axis in range(2):
             offsets[index, axis] /= total
-        for ray in range(RAYS):
-            rays[index, ray] /= total
+        star = rays[index]
+        for feature in range(len(head)):
+            amount, weights = pooled[feature] / total if feature < len(pooled) else np.float32(1), head[feature]
+            for ray in range(RAYS):
+                star[ray] += amount * weights[ray]
 
 
 @kernel

@@ -35,7 +35,10 @@ def is_glass(pixels: Pixels, white: Array) -> bool:
     return bool((darkest > 0.94 * white).all())
 
 
+def balancing_table(white: Array) -> Array:
+    """What each 8-bit value (row) becomes in each channel, so that glass is the same neutral grey on every slide."""
+    return np.asarray(np.clip((np.arange(256)[:, None] * (BALANCED_WHITE / white)).round(), 0, 255), np.uint8)
+
+
 def balance(pixels: Pixels, white: Array) -> Pixels:
-    """Scale each channel so that glass is the same neutral grey on every slide."""
-    table = np.arange(256)[:, None] * (BALANCED_WHITE / white)
-    return cv2.LUT(pixels, np.clip(table.round(), 0, 255).astype(np.uint8)[None])
+    return cv2.LUT(pixels, balancing_table(white)[None])

@@ -25,7 +25,10 @@ def open_picture(path: Path, start: bytes) -> Slide:
         check_fits_in_memory(*header.size)
         dpi = header.info.get("dpi", (0, 0))
         # Pillow would cut a 16-bit PNG to its high bytes, which leaves 12-bit data black.
-        samples = imagecodecs.png_decode(path.read_bytes()) if is_png else np.asarray(header.convert("RGB"))
+        if is_png:
+            samples = imagecodecs.png_decode(path.read_bytes())
+        else:
+            samples = np.asarray(header if header.mode == "RGB" else header.convert("RGB"))
     samples = np.atleast_3d(samples)
     pixels = to_display(samples, full_scale(samples))
     whole = Box(0, 0, *header.size)

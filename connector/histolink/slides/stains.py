@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property, lru_cache
 
 import cv2
 import numpy as np
@@ -33,41 +34,55 @@ class Stains:
     haematoxylin: Vector = HAEMATOXYLIN
     dab: Vector = DAB
 
-    @property
+    @cached_property
     def unmixing(self) -> Array:
         """Optical density (R, G, B) times this gives haematoxylin, eosin and DAB."""
         return np.linalg.inv([self.haematoxylin, EOSIN, self.dab])
 
-    @property
+    @cached_property
     def density_table(self) -> Array:
         """The optical density of each 8-bit value (row) in each channel (column)."""
         light = np.maximum(np.arange(256), _DARKEST_READABLE)[:, None]
         return np.asarray(np.log10(self.white / light), np.float32)
 
 
+@lru_cache(16)
+def _standard(white: Vector) -> Stains:
+    return Stains(white)
+
+
+def _lengths(density: Array) -> Array:
+    return np.asarray(np.sqrt(np.einsum("nc,nc->n", density, density)))
+
+
 def is_red(density: Array) -> Array:
     """Which colours are pink or red. DAB absorbs clearly more blue than green; eosin and red chromogens do not."""
     red, green, blue = density.T
-    return np.asarray((green - red > 0.27 * np.linalg.norm(density, axis=1)) & (blue < 1.06 * green))
+    return np.asarray((green - red > 0.27 * _lengths(density)) & (blue < 1.06 * green))
 
 
 def _stained_densities(patch: Pixels, white: Vector) -> Array:
     smooth = cv2.blur(patch, (3, 3))[::2, ::2]
-    density = cv2.LUT(np.ascontiguousarray(smooth), Stains(white).density_table[None]).reshape(-1, 3)
-    strength = np.linalg.norm(density, axis=1)
-    return np.asarray(density[(strength > 0.08) & (strength < 1.6)])
+    density = cv2.LUT(np.ascontiguousarray(smooth), _standard(white).density_table[None]).reshape(-1, 3)
+    strength = _lengths(density)
+    return np.asarray(density.compress((strength > 0.08) & (strength < 1.6), axis=0))
+
+
+def _quantiles(values: Array, *shares: float) -> list[float]:
+    """On a few thousand values, several times faster than NumPy's own."""
+    return list(np.interp(np.array(shares) * (len(values) - 1), np.arange(len(values)), np.sort(values)).tolist())
 
 
 def _bluest_hue(patch: Pixels, white: Vector) -> tuple[float, float, float] | None:
     """The eosin and DAB for each unit of haematoxylin in a patch's bluest pixels, and the least DAB in any."""
-    amounts = _stained_densities(patch, white) @ Stains(white).unmixing
-    amounts = amounts[amounts[:, 0] > 0.15]
+    amounts = _stained_densities(patch, white) @ _standard(white).unmixing
+    amounts = amounts.compress(amounts[:, 0] > 0.15, axis=0)
     if len(amounts) < 20:
         return None
-    _, eosin, dab = (amounts / amounts[:, :1]).T
-    lowest, low = np.quantile(dab, [0.05, 0.1])
+    eosin, dab = amounts[:, 1] / amounts[:, 0], amounts[:, 2] / amounts[:, 0]
+    lowest, low = _quantiles(dab, 0.05, 0.1)
     bluest = dab < lowest + 0.15
-    return float(np.median(eosin[bluest])), float(np.median(dab[bluest])), float(low)
+    return _quantiles(eosin[bluest], 0.5)[0], _quantiles(dab[bluest], 0.5)[0], low
 
 
 def estimate_haematoxylin(patches: Sequence[Pixels], white: Vector) -> Vector:
@@ -91,7 +106,7 @@ def estimate_haematoxylin(patches: Sequence[Pixels], white: Vector) -> Vector:
 def _is_pink(density: Array, stains: Stains) -> bool:
     """Whether there is eosin beyond the counterstain's own violet. A reddish DAB has true brown beside it."""
     red, green, blue = density.T
-    eosin = density @ stains.unmixing[:, 1] > 0.08 * np.linalg.norm(density, axis=1)
+    eosin = density @ stains.unmixing[:, 1] > 0.08 * _lengths(density)
     brown = (blue > 1.06 * green) & (blue - red > 0.25)
     return bool(eosin.mean() > 0.22 and is_red(density).mean() > max(0.04, brown.mean()))
 

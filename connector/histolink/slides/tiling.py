@@ -21,7 +21,7 @@ def check_tile(side: int) -> None:
         raise InputError(f"--tile-size must be from {SMALLEST_TILE} to {LARGEST_TILE} pixels, not {side}")
 
 
-def _aligned(box: Box) -> Box:
+def aligned(box: Box) -> Box:
     left, top = (edge // ALIGNMENT * ALIGNMENT for edge in box[:2])
     right, bottom = (-(-edge // ALIGNMENT) * ALIGNMENT for edge in box[2:])
     return Box(left, top, right, bottom)
@@ -30,13 +30,13 @@ def _aligned(box: Box) -> Box:
 def with_context(core: Box, halo: int, extent: Box | None) -> Box:
     """What is read for a core. With an `extent`, nothing is read beyond the picture."""
     box = core.grown(halo)
-    return box if extent is None else box.within(Box(*_aligned(extent)[:2], *extent[2:]))
+    return box if extent is None else box.within(Box(*aligned(extent)[:2], *extent[2:]))
 
 
 def plan_tiles(view: View, side: int, tissue: Tissue | None, wanted: shapely.Geometry | None) -> list[Box]:
     """Cores that cover the tissue inside `wanted`, each shrunk to what it needs. None means no restriction."""
     cores = []
-    for core in _aligned(view.extent).split(side):
+    for core in aligned(view.extent).split(side):
         bounds = np.array(core) * np.tile(view.scale, 2)
         if tissue is not None:
             if (on_tissue := tissue.bounds_within(bounds)) is None:
@@ -49,7 +49,7 @@ def plan_tiles(view: View, side: int, tissue: Tissue | None, wanted: shapely.Geo
             if part.is_empty:
                 continue
             bounds = np.array(part.bounds) + margin
-        if not (core := _aligned(view.box_around(tuple(bounds))).within(core)).is_empty:
+        if not (core := aligned(view.box_around(tuple(bounds))).within(core)).is_empty:
             cores.append(core)
     # Going down narrow bands keeps the row above in the reader's cache, however wide the slide.
     return sorted(cores, key=lambda core: (core.left // _BAND_PIXELS, core.top // side, core.left))
