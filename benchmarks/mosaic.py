@@ -1,4 +1,4 @@
-"""Large JPEG-tiled pyramids at 0.25 µm per pixel, made from the real IHC fields."""
+"""Large JPEG-tiled pyramids, made from the real IHC fields."""
 
 import itertools
 from collections.abc import Callable
@@ -18,9 +18,9 @@ BLOCK = 8192
 _TILE = 512
 
 
-def real_block(data: Path) -> Pixels:
+def real_block(data: Path, seed: int = 0) -> Pixels:
     """Squares of BCData, EpCAM and glioma fields in equal shares, under one lamp."""
-    rng = np.random.default_rng(0)
+    rng = np.random.default_rng(seed)
     sets = []
     for name in ("bcdata_ki67_points", "breast_epcam_ihc", "glioma_ki67"):
         fields = [
@@ -41,7 +41,9 @@ def _encode(tile: Pixels) -> bytes:
     return bytes(imagecodecs.jpeg8_encode(np.ascontiguousarray(tile), level=85, subsampling=(2, 2)))
 
 
-def write_mosaic(path: Path, block: Pixels, width: int, height: int, has_tissue: Callable[[int, int], bool]) -> None:
+def write_mosaic(
+    path: Path, block: Pixels, width: int, height: int, has_tissue: Callable[[int, int], bool], mpp: float = MPP
+) -> None:
     """Repeat the block wherever `has_tissue(block column, block row)`, with glass elsewhere."""
     glass = _encode(np.full((_TILE, _TILE, 3), BALANCED_WHITE, np.uint8))
     with tifffile.TiffWriter(path, bigtiff=True) as file:
@@ -59,7 +61,7 @@ def write_mosaic(path: Path, block: Pixels, width: int, height: int, has_tissue:
                 compression="jpeg",
                 photometric="ycbcr",
                 subsampling=(2, 2),
-                resolution=(1e4 / MPP / shrink,) * 2,
+                resolution=(1e4 / mpp / shrink,) * 2,
                 resolutionunit="centimeter",
                 subfiletype=int(shrink > 1),
                 metadata=None,
