@@ -19,6 +19,7 @@ from histolink.stopping import checkpoint
 with needing("--scheduler", "cluster"):
     from distributed import Client, Future, KilledWorker
     from distributed.client import ClosedClientError
+    from distributed.comm import CommClosedError
 
 _Result = TypeVar("_Result")
 
@@ -48,7 +49,7 @@ class Cluster:
                 raise ConnectionError(f"the scheduler at {self._address} does not answer") from error
         try:
             yield self._client
-        except (CancelledError, ClosedClientError) as error:
+        except (CancelledError, ClosedClientError, CommClosedError) as error:
             raise ConnectionError(f"the scheduler at {self._address} has dropped our work") from error
         except KilledWorker as error:
             raise SlideError("one worker after another died on it, perhaps for want of memory") from error

@@ -99,6 +99,7 @@ class _Loop:
                     with self._pulse.heeded():
                         checkpoint()
                         self._worker.attempt(item)
+                    self._backlog.remove(item)
                     # Slides are getting through, so trouble with the summaries must not slow them.
                     self._outages = 0
                     self._monitor.waiting.set(len(self._backlog))

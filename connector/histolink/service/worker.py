@@ -93,7 +93,6 @@ class Worker:
     def attempt(self, listed: Item) -> None:
         """Raises only what would stop any other slide too."""
         started, item, before = time.perf_counter(), self._feed.look_again(listed), self._journal.of(listed.place)
-        self._backlog.remove(item)
         if item.files != listed.files:
             return
         try:
