@@ -1,11 +1,13 @@
 """Times the features through each interface, on small and large inputs. Run it on an idle machine."""
 
+import multiprocessing
 import os
 import shutil
 import sys
 import tempfile
 import time
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -17,7 +19,6 @@ from common import Usage, histolink, parser, read_csv
 from histolink.parallel import default_workers
 from histolink.slides.opening import open_slide
 from inputs import FIELD_SIZES, LARGE, USUAL, prepare
-from limit import limits
 from mosaic import MPP
 from watch import Watch
 
@@ -191,6 +192,8 @@ class Bench:
             self.show(what, histolink(*words, "-o", made / (what + ".toml" * (what == "calibrate")), "-q"))
 
     def limit(self) -> None:
+        from limit import limits
+
         limits(self.work / "usual.tif")
 
 
@@ -209,15 +212,24 @@ PARTS = (
 )
 
 
+def apart(work: Callable[[], None]) -> None:
+    """A command's peak memory is reported as no less than that of the process that starts it."""
+    process = multiprocessing.get_context("spawn").Process(target=work)
+    process.start()
+    process.join()
+    if process.exitcode:
+        raise SystemExit(process.exitcode)
+
+
 def main() -> None:
     command = parser(__doc__)
     command.add_argument("work", type=Path, help="keeps the inputs (3 GB) between runs")
     command.add_argument("--only", nargs="+", choices=PARTS, default=PARTS)
     given = command.parse_args()
-    prepare(given.data, given.work)
-    with tempfile.TemporaryDirectory(dir=given.work) as scratch:
-        for part in given.only:
-            getattr(Bench(given.data, given.work.resolve(), Path(scratch).resolve()), part)()
+    apart(partial(prepare, given.data, given.work))
+    for part in given.only:
+        with tempfile.TemporaryDirectory(dir=given.work) as scratch:
+            apart(getattr(Bench(given.data, given.work.resolve(), Path(scratch).resolve()), part))
 
 
 if __name__ == "__main__":

@@ -28,11 +28,12 @@ _DENSE = 0.7
 @kernel
 def _unmix(pixels: Pixels, table: Array, unmixing: Array, veils: Array, maps: Array, unveiled: Pixels) -> None:
     """`maps` gets DAB and brownness. `veils` are colours under thin DAB, by hundredths of haematoxylin."""
+    of_red, of_green, of_blue = unmixing[0, 2], unmixing[1, 2], unmixing[2, 2]
     for row in range(pixels.shape[0]):
         for column in range(pixels.shape[1]):
-            own = pixels[row, column]
+            own = pixels[row, column, 0], pixels[row, column, 1], pixels[row, column, 2]
             red, green, blue = table[own[0], 0], table[own[1], 1], table[own[2], 2]
-            dab = max(red * unmixing[0, 2] + green * unmixing[1, 2] + blue * unmixing[2, 2], np.float32(0))
+            dab = max(red * of_red + green * of_green + blue * of_blue, np.float32(0))
             maps[0, row, column], maps[1, row, column] = dab, np.float32(0.9) * blue - red - np.float32(0.01)
             excess = dab - _VEIL
             if excess > 0:
@@ -40,9 +41,9 @@ def _unmix(pixels: Pixels, table: Array, unmixing: Array, veils: Array, maps: Ar
                 blueness = red * unmixing[0, 0] + green * unmixing[1, 0] + blue * unmixing[2, 0]
                 blueness = (max(blueness - excess / 2, 0) + blueness / (1 + 2 * excess)) / 2
                 blueness *= min(max((1 - min(red, green, blue)) / 0.3, 0), 1)
-                veil, share = veils[int(min(max(100 * blueness, 0), len(veils) - 1))], min(excess / 0.2, 1)
+                veil, share = int(min(max(100 * blueness, 0), len(veils) - 1)), min(excess / 0.2, 1)
                 for channel in range(3):
-                    unveiled[row, column, channel] = own[channel] + share * (veil[channel] - own[channel])
+                    unveiled[row, column, channel] = own[channel] + share * (veils[veil, channel] - own[channel])
 
 
 def unmixed(pixels: Pixels, stains: Stains) -> tuple[Array, Array, Pixels]:
@@ -71,8 +72,10 @@ def along_ring(outlines: Array, amounts: Array, is_stained: Array, is_seen: Arra
 def _colour(patch: Patch, rings: Rings, is_stained: Array) -> Array:
     """That of the stained part of the ring, as an index into `COLOUR_NAMES`."""
     xs, ys = np.moveaxis(rings.outlines.astype(int).clip(0, np.array(patch.pixels.shape[1::-1]) - 1), 2, 0)
-    densities = cv2.LUT(patch.pixels[ys, xs], patch.stains.density_table[None])
-    mean = np.einsum("nv,nvc->nc", is_stained.astype(np.float32), densities)
+    densities = cv2.LUT(
+        patch.pixels.reshape(-1, 3).take(ys * patch.pixels.shape[1] + xs, axis=0), patch.stains.density_table[None]
+    )
+    mean = (is_stained.astype(np.float32)[:, None] @ densities)[:, 0]
     is_pink = is_red(mean) & (mean[:, 2] < 0.78 * mean[:, 1])
     is_green = mean @ patch.stains.unmixing[:, 1] < -0.45 * np.linalg.norm(mean, axis=1)
     return np.select([is_pink, is_green], [RED, NOT_BROWN], STAIN).astype(np.uint8)

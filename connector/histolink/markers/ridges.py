@@ -15,9 +15,12 @@ _FARTHEST_UM = 14.0
 """From the middle of a nucleus, so that a ray ends within a tile's halo."""
 _UNSTAINED_UM = 3.0
 """Where no membrane shows, the outline keeps about this far from the nucleus."""
-_FLANK_UM = 3.0
-"""A membrane is thin: within this distance on both sides of it, the stain falls."""
 _STEP_UM = 0.5
+_FLANK, _CLOSE = 6, 2
+"""A membrane is thin: within this many steps on both sides of it, the stain falls. Rays start `_CLOSE` steps early."""
+_MOST_STEPS = 32
+"""More than `_REACH_UM` takes."""
+_UNREACHED = np.float32(-1e9)
 _BAND = 3, 7
 """Steps from the nucleus: clear of its blurred edge, and further apart than a membrane is thick."""
 _OWN_SHARE = 0.6
@@ -38,6 +41,7 @@ class Rings(NamedTuple):
     cytoplasm: Array
     """The DAB that fills a band round the nucleus."""
     is_brown: Array
+    """False too where there is no ridge."""
     is_seen: Array
     """False where a ray leaves the slide before it could meet a membrane."""
 
@@ -61,50 +65,75 @@ def _limits(centres: Array, directions: Array, edges: Array, neighbours: Array, 
 
 @kernel
 def _between(plane: Array, x: float, y: float) -> float:
+    """Unsigned indices spare the checks for negative ones."""
+    one = np.uint64(1)
     x, y = min(max(x - 0.5, 0.0), plane.shape[1] - 1.001), min(max(y - 0.5, 0.0), plane.shape[0] - 1.001)
-    column, row = int(x), int(y)
-    upper = plane[row, column] + (x - column) * (plane[row, column + 1] - plane[row, column])
-    lower = plane[row + 1, column] + (x - column) * (plane[row + 1, column + 1] - plane[row + 1, column])
-    return float(upper + (y - row) * (lower - upper))
+    column, row = np.uint64(int(x)), np.uint64(int(y))
+    across, down = np.float32(x - int(x)), np.float32(y - int(y))
+    upper = plane[row, column] + across * (plane[row, column + one] - plane[row, column])
+    lower = plane[row + one, column] + across * (plane[row + one, column + one] - plane[row + one, column])
+    return upper + down * (lower - upper)  # type: ignore[no-any-return]
 
 
 @kernel
-def _ridge(samples: Array, at: int, flank: int) -> float:
-    """The samples reach the nucleus's edge at `flank`.
+def _ridges(samples: Array, steps: int, faintest: float, ridges: Array, gains: Array) -> None:
+    """Each array has a row of all rays for each step, which compiles to vector instructions.
 
     Brown cytoplasm also lies between a pale nucleus and a pale outside. So the nucleus counts as a flank only
     for a line too thin to be that.
     """
-    inner = outer = samples[at]
-    for place in range(max(at - flank, flank + 2), at):
-        inner = min(inner, samples[place])
-    for place in range(at + 1, at + flank + 1):
-        outer = min(outer, samples[place])
-    close = max(min(samples[at - 1], samples[at - 2]), min(samples[at + 1], samples[at + 2], samples[at + 3]))
-    return float(samples[at] - min(max(inner, outer), close))
+    half, twice = np.float32(faintest / 2), np.float32(2 * faintest)
+    inner, outer = np.empty(VERTICES, np.float32), np.empty(VERTICES, np.float32)
+    for step in range(steps):
+        at, aside = step + _CLOSE, np.float32(0.004 * abs(step - _UNSTAINED_UM / _STEP_UM))
+        for ray in range(VERTICES):
+            inner[ray] = outer[ray] = samples[at, ray]
+        for place in range(max(at - _FLANK, _CLOSE + 2), at):
+            for ray in range(VERTICES):
+                inner[ray] = min(inner[ray], samples[place, ray])
+        for place in range(at + 1, at + _FLANK + 1):
+            for ray in range(VERTICES):
+                outer[ray] = min(outer[ray], samples[place, ray])
+        last_but_one, last, middle = samples[at - 2], samples[at - 1], samples[at]
+        first, second, third = samples[at + 1], samples[at + 2], samples[at + 3]
+        for ray in range(VERTICES):
+            close = max(min(last[ray], last_but_one[ray]), min(first[ray], second[ray], third[ray]))
+            ridges[step, ray] = ridge = middle[ray] - min(max(inner[ray], outer[ray]), close)
+            # The gain levels off, so that a neighbour's strong membrane does not outbid a cell's own.
+            above = max(ridge - half, np.float32(0))
+            gains[step, ray] = above / (above + twice) + np.float32(0.1) * min(middle[ray], np.float32(1)) - aside
 
 
 @kernel
-def _best_ring(gains: Array, lasts: Array, totals: Array, moves: Array, chosen: Array) -> None:
-    """The steps with the most gain less bending. Going round a little more than once closes the ring."""
-    length = VERTICES + 2 * _RUN_IN
-    for place in range(length):
-        ray, before = place % VERTICES, (place - 1) % VERTICES
-        for step in range(lasts[ray] + 1):
-            best, move = np.float32(0), 0
-            if place:
-                best = np.float32(-1e9)
-                last = min(step + _MOST_BEND, lasts[before])
-                for earlier in range(min(max(step - _MOST_BEND, 0), last), last + 1):
-                    total = totals[place - 1, earlier] - np.float32(_BEND * abs(step - earlier))
-                    if total > best:
-                        best, move = total, earlier
-            totals[place, step], moves[place, step] = best + gains[ray, step], move
-    step = int(np.argmax(totals[length - 1, : lasts[(length - 1) % VERTICES] + 1]))
-    for place in range(length - 1, _RUN_IN - 1, -1):
+def _best_ring(gains: Array, lasts: Array, totals: Array, chosen: Array) -> None:
+    """The steps with the most gain less bending. Going round a little more than once closes the ring.
+
+    A row of `totals` starts with `_MOST_BEND` places that nothing can come from.
+    """
+    bend, best = np.float32(_BEND), np.zeros(_MOST_STEPS, np.float32)
+    for place in range(len(totals)):
+        ray, row = place % VERTICES, totals[place]
+        last = lasts[ray]
+        for step in range(last + 1):
+            row[step + _MOST_BEND] = best[step] + gains[step, ray]
+        # Past a ray's end the totals go on falling, so that a longer ray after it can still be reached.
+        end = row[last + _MOST_BEND]
+        for step in range(_MOST_STEPS + _MOST_BEND):
+            row[step + _MOST_BEND] = end - bend * np.float32(step - last) if step > last else row[step + _MOST_BEND]
+        for step in range(_MOST_STEPS):
+            most = row[step + _MOST_BEND]
+            for change in range(1, _MOST_BEND + 1):
+                either = max(row[step + _MOST_BEND - change], row[step + _MOST_BEND + change])
+                most = max(most, either - bend * np.float32(change))
+            best[step] = most
+    step = int(np.argmax(totals[-1, _MOST_BEND : _MOST_BEND + lasts[(len(totals) - 1) % VERTICES] + 1]))
+    for place in range(len(totals) - 1, _RUN_IN - 1, -1):
         if place < VERTICES + _RUN_IN:
             chosen[place % VERTICES] = step
-        step = moves[place, step]
+        later, last, most = step, min(step + _MOST_BEND, lasts[(place - 1) % VERTICES]), _UNREACHED
+        for earlier in range(min(max(later - _MOST_BEND, 0), last), last + 1):
+            total = totals[place - 1, earlier + _MOST_BEND] - bend * np.float32(abs(later - earlier))
+            step, most = earlier if total > most else step, max(total, most)
 
 
 @kernel
@@ -113,41 +142,36 @@ def _trace(
 ) -> None:
     """`found` gets each ray's radius, ridge, DAB, brownness and band. `sizes` are a step and the faintest ridge."""
     stride, faintest = sizes[0], sizes[1]
-    flank, usual, most = int(_FLANK_UM / _STEP_UM), _UNSTAINED_UM / _STEP_UM, lasts.max() + 1
-    samples = np.empty((VERTICES, most + 2 * flank), np.float32)
-    ridges, gains = np.empty((VERTICES, most), np.float32), np.empty((VERTICES, most), np.float32)
-    totals, moves = (
-        np.empty((VERTICES + 2 * _RUN_IN, most), np.float32),
-        np.empty((VERTICES + 2 * _RUN_IN, most), np.int8),
-    )
+    samples = np.zeros((_CLOSE + _MOST_STEPS + _FLANK, VERTICES), np.float32)
+    ridges, gains = np.empty((_MOST_STEPS, VERTICES), np.float32), np.empty((_MOST_STEPS, VERTICES), np.float32)
+    totals = np.full((VERTICES + 2 * _RUN_IN, _MOST_STEPS + 2 * _MOST_BEND), _UNREACHED)
     chosen = np.empty(VERTICES, np.int64)
     for cell in range(len(centres)):
         x, y = centres[cell, 0], centres[cell, 1]
         for ray in range(VERTICES):
-            dx, dy = directions[cell, ray, 0], directions[cell, ray, 1]
-            for step in range(lasts[cell, ray] + 1 + 2 * flank):
-                radius = max(starts[cell, ray] + (step - flank) * stride, 0.0)
-                samples[ray, step] = _between(dab, x + dx * radius, y + dy * radius)
-            found[4, cell, ray] = samples[ray, flank + _BAND[0] : flank + _BAND[1] + 1].min()
-            for step in range(lasts[cell, ray] + 1):
-                ridges[ray, step] = ridge = _ridge(samples[ray], step + flank, flank)
-                middle = samples[ray, step + flank]
-                # The gain levels off, so that a neighbour's strong membrane does not outbid a cell's own.
-                above = max(ridge - faintest / 2, 0.0)
-                gains[ray, step] = above / (above + 2 * faintest) + 0.1 * min(middle, 1.0) - 0.004 * abs(step - usual)
-        _best_ring(gains, lasts[cell], totals, moves, chosen)
+            dx, dy, start = directions[cell, ray, 0], directions[cell, ray, 1], starts[cell, ray]
+            for step in range(_CLOSE + lasts[cell, ray] + 1 + _FLANK):
+                radius = max(start + (step - _CLOSE) * stride, 0.0)
+                samples[step, ray] = _between(dab, x + dx * radius, y + dy * radius)
+            band = samples[_CLOSE + _BAND[0], ray]
+            for step in range(_BAND[0], _BAND[1] + 1):
+                band = min(band, samples[_CLOSE + step, ray])
+            found[4, cell, ray] = band
+        _ridges(samples, lasts[cell].max() + 1, faintest, ridges, gains)
+        _best_ring(gains, lasts[cell], totals, chosen)
         for ray in range(VERTICES):
             step = chosen[ray]
             # The line is smooth, and the stain is read at the crest beside it.
             for near in range(max(step - 1, 0), min(step + 1, lasts[cell, ray]) + 1):
-                step = near if ridges[ray, near] > ridges[ray, step] else step
-            radius, brownest = starts[cell, ray] + step * stride, -1.0
-            for offset in range(-4, 5):
+                step = near if ridges[near, ray] > ridges[step, ray] else step
+            radius, brownness = starts[cell, ray] + step * stride, -1.0
+            for offset in range(-4, 5 if ridges[step, ray] > faintest else -4):
                 reach = radius + offset * stride
-                place = x + directions[cell, ray, 0] * reach, y + directions[cell, ray, 1] * reach
-                brownest = max(brownest, _between(brown, *place))
-            found[0, cell, ray], found[1, cell, ray] = starts[cell, ray] + chosen[ray] * stride, ridges[ray, step]
-            found[2, cell, ray], found[3, cell, ray] = samples[ray, step + flank], brownest
+                brownness = _between(brown, x + directions[cell, ray, 0] * reach, y + directions[cell, ray, 1] * reach)
+                if brownness > 0:
+                    break
+            found[0, cell, ray], found[1, cell, ray] = starts[cell, ray] + chosen[ray] * stride, ridges[step, ray]
+            found[2, cell, ray], found[3, cell, ray] = samples[_CLOSE + step, ray], brownness
 
 
 def trace_rings(

@@ -121,6 +121,12 @@ def for_later(fingerprint: str, given: Profile) -> Record:
     return {"measured": measured_part(fingerprint), "given_profile": asdict(given)}
 
 
+def _is_near(shape: shapely.Geometry, centres: Array) -> Array:
+    is_near: Array = shapely.contains_xy(shape, *centres.T)
+    is_near[~is_near] = shapely.dwithin(shape, shapely.points(centres[~is_near]), 0.05)
+    return is_near
+
+
 class Finder:
     """The model's nuclei for regions: from the result folder's cache as far as it goes, and else from the slide."""
 
@@ -151,7 +157,7 @@ class Finder:
             shapely.prepare(needed)
             analysis = self._survey()
             tiles = analysis.nuclei(needed, self._label, self._journal, self._cluster)
-            near = (cells[shapely.dwithin(needed, shapely.points(cells.centres), 0.05)] for _, cells in tiles)
+            near = (cells[_is_near(needed, cells.centres)] for _, cells in tiles)
             cache.extend(needed, Cells.join([cache.cells[np.empty(0, int)], *near]))
             self._journal[0].unlink(missing_ok=True)
             analysis.engine.release()

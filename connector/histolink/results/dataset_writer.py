@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-import cv2
+import imagecodecs
 import numpy as np
 import shapely
 
@@ -61,7 +61,9 @@ class Labels(NamedTuple):
 
 
 def _write_png(path: Path, picture: Array) -> None:
-    path.write_bytes(cv2.imencode(".png", picture)[1].tobytes())
+    # Tissue has few repeats worth the search, while masks are little else.
+    strategy = imagecodecs.PNG.STRATEGY.HUFFMAN_ONLY if picture.ndim == 3 else imagecodecs.PNG.STRATEGY.RLE
+    path.write_bytes(imagecodecs.png_encode(picture, level=1, strategy=strategy, filter=imagecodecs.PNG.FILTER.UP))
 
 
 class DatasetWriter:
@@ -150,7 +152,7 @@ class DatasetWriter:
             )
             _write_png(
                 self.folder / "images" / f"{name}.png",
-                cv2.cvtColor(view.read(box, np.full(3, 255.0)), cv2.COLOR_RGB2BGR),
+                view.read(box, np.full(3, 255.0)),
             )
             _write_png(self.folder / "areas" / f"{name}.png", painted(shapes[-1:], size).astype(np.uint8) * 255)
             deleted = labels.deleted[shapely.contains_xy(area, *(labels.deleted[:, :2] + 1e-6).T)]

@@ -14,6 +14,7 @@ import pyarrow as pa
 
 from histolink.arrays import Array
 from histolink.cells import EXCLUDED, Cells
+from histolink.parallel import in_background
 from histolink.pipeline import Analysis, Tiles
 from histolink.regions import ShapedZones
 from histolink.results.figures import Figures
@@ -36,6 +37,7 @@ def _write_cells(analysis: Analysis, tiles: Tiles, folder: Path) -> dict[str, An
         closing(CellTables(folder)) as tables,
         closing(CellFeatures(folder / "cells.geojson", analysis.slide.bounds[:2])) as features,
         closing(tiles),
+        in_background() as write,
     ):
         # Even a slide with no nuclei has a table with all the columns.
         empty = analysis.settings.no_cells()
@@ -44,10 +46,10 @@ def _write_cells(analysis: Analysis, tiles: Tiles, folder: Path) -> dict[str, An
             batch = analysis.count(*tile)
             counted = batch.cells.classes != EXCLUDED
             tables.add(counted, partial(table_of, batch.cells, batch.zones))
-            features.add(batch.cells[counted])
+            write(partial(features.add, batch.cells[counted]))
             figures.add(batch)
+        write(features.finish)
         tables.flush()
-        features.finish()
     pa.default_memory_pool().release_unused()
     return figures.render()
 
