@@ -19,7 +19,7 @@ from histolink.stopping import checkpoint
 with needing("--scheduler", "cluster"):
     from distributed import Client, Future, KilledWorker
     from distributed.client import ClosedClientError
-    from distributed.comm import CommClosedError
+    from distributed.comm.core import CommClosedError
 
 _Result = TypeVar("_Result")
 
