@@ -2,6 +2,7 @@
 
 import csv
 import json
+import time
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -124,3 +125,11 @@ def outcome(folder):
         path.parent.name: (path.read_bytes(), [row for row in rows if row["slide"] == path.parent.name])
         for path in folder.glob("*/cells.parquet")
     }
+
+
+def until(condition, seconds=60):
+    deadline = time.monotonic() + seconds
+    while not (found := condition()):
+        assert time.monotonic() < deadline, "it did not happen in time"
+        time.sleep(0.02)
+    return found

@@ -1,5 +1,6 @@
 """`--scheduler`, with a real scheduler and worker processes on loopback."""
 
+import gc
 import os
 import pickle
 import shutil
@@ -9,6 +10,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
+import psutil
 import pytest
 import shapely
 from distributed import Client, Future, LocalCluster
@@ -20,7 +22,7 @@ from histolink.errors import InputError
 from histolink.segment.builtin import SHIPPED
 from histolink.slides.synthetic import write_pyramid
 from pathologist import builder, make_project
-from support import outcome, save_field, tissue
+from support import feature, outcome, save_field, save_regions, tissue, until
 
 OPTIONS = {"marker": "er", "tile_size": 128}
 
@@ -127,6 +129,35 @@ def test_workers_with_other_weights_are_refused(address, slides, tmp_path, monke
     monkeypatch.setattr(connection.Cluster, "_submit", after_a_change)
     [failure] = histolink.prelabel(slides / "small0.png", tmp_path / "out", model=model, scheduler=address).failures
     assert "other weights" in str(failure.error)
+
+
+def test_a_run_leaves_no_connection_behind(client, address, slides, tmp_path):
+    def connected():
+        return set(client.run_on_scheduler(lambda dask_scheduler: list(dask_scheduler.clients)))
+
+    before = connected()
+    assert histolink.prelabel([slides / "small0.png", slides / "torn.png"], tmp_path, scheduler=address).done
+    gc.collect()
+    assert until(lambda: connected() <= before)
+
+
+def test_workers_close_the_slides_that_they_have_done(client, address, slides, tmp_path):
+    copies = [shutil.copy(slides / "large.tif", tmp_path / f"{number}.tif") for number in range(5)]
+    corner = save_regions(tmp_path / "corner.geojson", feature(shapely.box(0, 0, 200, 200)))
+    assert len(histolink.prelabel(copies, tmp_path / "out", rois=corner, scheduler=address, **OPTIONS).done) == 5
+    for process in client.run(os.getpid).values():
+        assert sum(own.path.endswith(".tif") for own in psutil.Process(process).open_files()) <= 2
+
+
+def test_a_scheduler_without_workers_is_named_and_waited_for(slides, tmp_path, monkeypatch, caplog):
+    monkeypatch.setattr(connection, "_PATIENT_SECONDS", 0)
+    options = {"n_workers": 0, "processes": False, "host": "127.0.0.1", "protocol": "tcp", "dashboard_address": None}
+    with ThreadPoolExecutor(1) as pool, LocalCluster(**options) as cluster:
+        run = pool.submit(histolink.prelabel, slides / "small0.png", tmp_path, scheduler=cluster.scheduler_address)
+        until(lambda: "has no workers" in caplog.text)
+        cluster.scale(1)
+        assert run.result(60).done
+    assert caplog.text.count("has no workers") == 1
 
 
 def test_an_absent_scheduler_is_named_before_any_work(slides, tmp_path, monkeypatch):

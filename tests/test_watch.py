@@ -35,20 +35,12 @@ from histolink.service.journal import JOURNAL
 from histolink.slides.synthetic import write_pyramid
 from pathologist import Pathologist, builder, make_project
 from scanners import write_dicom, write_mrxs
-from support import Result, feature, save_field, save_regions, snapshot
+from support import Result, feature, save_field, save_regions, snapshot, until
 
 POLL, SETTLE = 0.03, 0.1
 QUICKLY = ("--watch", "--poll", POLL, "--metrics-port", 0)
 HALF = shapely.box(0, 0, 128, 256)
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="uses signals, fork and prlimit")
-
-
-def until(condition, seconds=60):
-    deadline = time.monotonic() + seconds
-    while not (found := condition()):
-        assert time.monotonic() < deadline, "it did not happen in time"
-        time.sleep(0.02)
-    return found
 
 
 class Watch:

@@ -1,10 +1,14 @@
 """The client's side: sends a slide's tiles, or whole slides, to a scheduler's workers."""
 
+import logging
+import time
 import uuid
+import weakref
 from collections import deque
 from collections.abc import Callable, Generator, Iterator, Sequence
 from concurrent.futures import CancelledError
 from contextlib import closing, contextmanager, suppress
+from threading import Thread
 from typing import Any, TypeVar
 
 from histolink.cells import Cells
@@ -26,18 +30,26 @@ _TILES_IN_TASK = 8
 _FEWEST_AHEAD, _MOST_AHEAD = 8, 512
 """Tasks. A cluster that grows on demand may have no worker until some are waiting."""
 _CONNECT_SECONDS = 15
+_PATIENT_SECONDS = 10
+
+_log = logging.getLogger(__name__)
 
 
 class Cluster:
     def __init__(self, address: str, model: ModelName) -> None:
         self._address, self.model = address, model
+        self._next_look, self._has_workers = time.monotonic() + _PATIENT_SECONDS, True
         try:
             self._client = self._connect()
         except (OSError, ValueError, TypeError) as error:
             raise InputError(f"no Dask scheduler answers at {address}: {error}") from error
 
     def _connect(self) -> Any:
-        return Client(self._address, timeout=_CONNECT_SECONDS, set_as_default=False, name="histolink")
+        client = Client(self._address, timeout=_CONNECT_SECONDS, set_as_default=False, name="histolink")
+        # A client keeps its thread and sockets until it is closed. At exit, Dask does that.
+        # The collector may run on the client's own event loop, where closing cannot be waited for.
+        weakref.finalize(self, Thread(target=client.close, daemon=False).start).atexit = False
+        return client
 
     @contextmanager
     def _connected(self) -> Iterator[Any]:
@@ -65,6 +77,14 @@ class Cluster:
             future: Future[Any] = client.submit(function, *arguments, key=f"histolink-{uuid.uuid4().hex}")
         return future
 
+    def _say_if_no_workers(self) -> None:
+        """The work still waits, since a cluster that grows on demand may yet get some."""
+        if time.monotonic() > self._next_look:
+            self._next_look = time.monotonic() + _PATIENT_SECONDS
+            had_workers, self._has_workers = self._has_workers, self.threads > 0
+            if had_workers and not self._has_workers:
+                _log.warning("The scheduler at %s has no workers: waiting for some.", self._address)
+
     def _result(self, future: Future[Any]) -> Any:
         with self._connected():
             while True:
@@ -73,6 +93,7 @@ class Cluster:
                 if future.done():
                     return future.result()
                 checkpoint()
+                self._say_if_no_workers()
 
     def run(self, function: Callable[..., _Result], *arguments: Any) -> _Result:
         future = self._submit(function, *arguments)

@@ -1,6 +1,7 @@
 """What runs on a cluster's workers. They read slides and models by the client's paths, and get no credentials."""
 
 import threading
+import weakref
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import lru_cache
@@ -78,9 +79,11 @@ def _prepared(slide: RemoteSlide) -> tuple[Detector, View | None]:
     if stored is None:
         return detector, None
     check_visible(stored.path, stored.stamp)
-    return detector, View(
-        replace(open_slide(stored.path, stored.series), bounds=work.bounds), work.mpp, work.wanted_mpp
-    )
+    opened = open_slide(stored.path, stored.series)
+    view = View(replace(opened, bounds=work.bounds), work.mpp, work.wanted_mpp)
+    # Another thread may still be reading when it leaves the cache.
+    weakref.finalize(view, opened.close)
+    return detector, view
 
 
 def analyse_tiles(slide: RemoteSlide, tiles: Sequence[tuple[Box, Pixels | None]]) -> list[Cells]:
