@@ -14,6 +14,7 @@ import histolink
 from histolink.errors import InputError
 from histolink.outcome.patches import patchsight
 from histolink.outcome.patches.grid import Cut, Grid, reinhard
+from histolink.outcome.patches.leaks import kept_apart
 from histolink.outcome.patches.pictures import read_pictures
 from histolink.outcome.patches.prediction import proposals_in
 from histolink.outcome.patches.texture import Texture
@@ -79,6 +80,86 @@ def manifest_of(folders, folder, edit=lambda rows: rows):
     return folder
 
 
+def read_tree(folder, names):
+    for number, name in enumerate(names):
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_text(str(number))
+    notes = []
+    return {(own.label, own.patient, own.is_test) for own in kept_apart(read_pictures(folder, notes), notes)}, notes
+
+
+@pytest.mark.parametrize(
+    ("names", "expected", "note"),
+    [
+        (
+            ["train/a/P1/x.png", "val/b/p_01/x.png", "Test/a/P2/x.png", "train/stray.png", "train/a/Thumbs.db"],
+            {("a", "p 1", False), ("b", "p 1", False), ("a", "p 2", True)},
+            "1 pictures are left out, as they are in no class's folder",
+        ),
+        (["train/a/x.png", "train/b/x.png", "test/a/x.png"], {("a", "", False), ("b", "", False)}, "1 test pictures"),
+        (["a/40X/x.png", "a/100X/x.png", "b/40X/x.png"], {("a", "", False), ("b", "", False)}, "(100X, 40X)"),
+        (
+            [
+                "benign/SOB/adenosis/SOB_B_A_14-22549AB/100X/SOB_B_A-14-22549AB-100-001.png",
+                "benign/SOB/adenosis/SOB_B_A_14-22549CD/100X/SOB_B_A-14-22549CD-100-001.png",
+                "malignant/SOB/ductal_carcinoma/SOB_M_DC_14-2523/100X/SOB_M_DC-14-2523-100-001.png",
+            ],
+            {("benign", "14 22549", False), ("malignant", "14 2523", False)},
+            None,
+        ),
+        (["a/1.tif/x.png", "b/2.tif/x.png", "b/.old/x.png"], {("a", "1 tif", False), ("b", "2 tif", False)}, None),
+        (["7/0/x.png", "8/1/x.png", "9/1/x.png"], {("7", "0", False), ("8", "1", False), ("9", "1", False)}, "reverse"),
+    ],
+)
+def test_class_folders_as_people_have_them(tmp_path, names, expected, note):
+    found, notes = read_tree(tmp_path, names)
+    assert found == expected
+    assert [note in own for own in notes] == [True] * bool(note)
+
+
+def test_patients_above_the_classes_are_refused(tmp_path):
+    with pytest.raises(InputError, match="a class where its patient belongs"):
+        read_tree(tmp_path, ["P1/benign/x.png", "P2/malignant/x.png"])
+
+
+def test_a_linked_patient_is_found_and_no_copy_is_on_both_sides(folders, tmp_path):
+    copy = shutil.copytree(folders, tmp_path / "train")
+    (copy / "benign" / "P0").rename(tmp_path / ".elsewhere")
+    (copy / "benign" / "P0").symlink_to(tmp_path / ".elsewhere")
+    shutil.copytree(folders / "benign" / "P2", tmp_path / "test" / "benign" / "again")
+    shutil.copytree(folders / "benign" / "P4", copy / "malignant" / "misfiled")
+    assert read_tree(tmp_path, [])[0] == {
+        (list(SPACINGS)[number % 2], f"p {number}", False) for number in range(8) if number != 4
+    }
+
+
+def test_a_manifest_may_say_patient_and_a_dark_tile_stops_nothing(folders, tmp_path):
+    manifest = manifest_of(folders, tmp_path / "set") / "manifest.csv"
+    manifest.write_text(manifest.read_text().replace("group,mpp,split", "Patient,mpp,region"))
+    Image.fromarray(drawn("benign") // 8).save(tmp_path / "set" / "images" / "P0-0.png")
+    trained = histolink.diagnose_train(manifest.parent, tmp_path / "model", **SMALL)
+    assert [trained.metrics[level]["count"] for level in ("image", "patient")] == [15, 8]
+    assert any("dark" in note for note in trained.notes)
+
+
+def test_heat_maps_among_the_slides_are_no_slides(model, tmp_path):
+    save_field(tmp_path / "x.png", case())
+    for _ in range(2):
+        assert histolink.diagnose_predict(tmp_path, tmp_path / "out", model=model.output, mpp=0.5).done == ["x.png"]
+
+
+def test_regions_from_cytomine_train_across_scanners(site, tmp_path):
+    for number, mpp in enumerate((0.25, 0.5, 0.5)):
+        image, zoom = site.add_image(f"{number}.png", case(seed=number, mpp=mpp), mpp), 0.5 / mpp
+        for name, box in (("Tumor", (0, 0, 256, 256)), ("Stroma", (256, 0, 640, 256)), ("Stroma", (0, 270, 640, 280))):
+            site.draw(image, shapely.box(*zoom * np.array(box)), name)
+    histolink.cytomine_pull(site.project["id"], tmp_path / "pulled")
+    trained = histolink.diagnose_train(tmp_path / "pulled", tmp_path / "model", **SMALL)
+    assert json.loads((trained.output / "diagnosis.json").read_text())["patches"] == [3 * 24, 3 * 16]
+    assert trained.metrics["image"]["auc"]["value"] == 1
+    assert any("3 slides name no patient" in note for note in trained.notes)
+
+
 def test_it_is_judged_on_whole_patients_as_scikit_learn_would(model):
     rows = rows_of(model.output / "images.csv")
     folds = {(row["image"].split("/")[1], row["fold"]) for row in rows}
@@ -135,8 +216,10 @@ def test_without_patients_it_trains_but_gives_no_figure(folders, tmp_path, comma
 @pytest.mark.parametrize(
     ("edit", "options", "message"),
     [
-        (lambda rows: [row | {"label": "Benign" if row["group"] < "P4" else "benign"} for row in rows], {}, "2 to 30"),
-        (lambda rows: [rows[0] | {"split": "test"}, *rows[1:]], {}, "p0 is both in the test split"),
+        (lambda rows: [row | {"label": "Benign." if row["group"] < "P4" else "benign"} for row in rows], {}, "2 to 30"),
+        (lambda rows: [rows[0] | {"split": "test"}, *rows[1:]], {}, "P0 is both in the test split"),
+        (lambda rows: [rows[0] | {"split": "Testing", "group": "p-00"}, *rows[1:]], {}, "p-00 is both in the test"),
+        (lambda rows: [row | {"split": "test"} for row in rows], {}, "no picture to learn from"),
         (lambda rows: [rows[0] | {"mpp": "0.5"}, *rows[1:]], {}, "has no pixel size"),
         (lambda rows: [rows[0] | {"group": ""}, *rows[1:]], {}, "row 2: it has no group"),
         (list, {"model_mpp": 1}, "give --mpp"),

@@ -1,5 +1,6 @@
 """A dataset folder: `manifest.csv`, `images/`, `labels/` and optional `classes/`, `areas/` and `deleted/`."""
 
+import glob
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -257,7 +258,7 @@ def _field(folder: Path, row: _Row, images: dict[str, list[Path]], needs_mpp: bo
         folder,
         found[0].stem,
         row.get("split", "none").lower(),
-        _text(row, "group"),
+        row["patient"] if "patient" in row and "group" not in row else _text(row, "group"),
         mpp,
         found[0],
         marker=row.get("marker", ""),
@@ -286,7 +287,7 @@ def read_dataset(folder: Path, *, needs_mpp: bool = True) -> list[Field]:
         for name in {path.name, path.stem}:
             images.setdefault(name, []).append(path)
     fields: dict[str, Field] = {}
-    for number, row in _rows(manifest, *_MANIFEST, "label", "region class", "region origin"):
+    for number, row in _rows(manifest, *_MANIFEST, "patient", "label", "region class", "region origin"):
         with _at(manifest, number):
             field = _field(folder, row, images, needs_mpp)
             if fields.setdefault(field.name, field) is not field:
@@ -306,6 +307,10 @@ class Filed(NamedTuple):
 
 def class_folders(folder: Path) -> list[Filed]:
     """`CLASS/GROUP/x.png`, or `CLASS/x.png` with no group."""
-    paths = sorted(path for path in folder.glob("*/**/*") if path.suffix.lower() in PICTURES)
-    parts = [(path, path.relative_to(folder).parts) for path in paths]
-    return [Filed(path, own[0], own[1] * (len(own) > 2)) for path, own in parts if not any(p[0] == "." for p in own)]
+    # Unlike pathlib's, this glob follows linked folders and passes over hidden ones.
+    found = sorted(map(Path, glob.iglob("*/**/*", root_dir=folder, recursive=True)))  # noqa: PTH207
+    return [
+        Filed(folder / own, own.parts[0], own.parts[1] * (len(own.parts) > 2))
+        for own in found
+        if own.suffix.lower() in PICTURES and not (folder / own).is_dir()
+    ]

@@ -5,13 +5,13 @@ from pathlib import Path
 from typing import Unpack
 
 from histolink.options import AnyPath
-from histolink.outcome.patches.folders import SUMMARY
 from histolink.outcome.patches.prediction import proposals_in
 from histolink.platforms.cytomine.credentials import Login
 from histolink.platforms.cytomine.propose import propose_to_images
 from histolink.platforms.cytomine.relabel import relabel_images
 from histolink.platforms.qupath.propose import propose_to_project
 from histolink.platforms.qupath.relabel import relabel_project
+from histolink.results.diagnosis_files import SUMMARY
 from histolink.reviewing.commands import relabels_in
 from histolink.runs import Run
 

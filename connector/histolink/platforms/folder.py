@@ -10,6 +10,7 @@ from pathlib import Path
 from histolink.errors import InputError, SlideError
 from histolink.platforms import geojson
 from histolink.platforms.slides_table import comparable, spellings
+from histolink.results.diagnosis_files import MAPS, SUMMARY
 from histolink.slides.opening import SUFFIXES, dicom_series
 
 _MARKED_BYTES = 1 << 18
@@ -30,11 +31,9 @@ def slides_below(
             continue
         visited.add(real)
         paths = [real / name for name in sorted(names) if not name.startswith(".")]
-        # A QuPath project's thumbnails and the parts of a Hamamatsu set are pictures, but not slides.
-        is_project = any(path.suffix == ".qpproj" for path in paths)
-        folders[:] = sorted(
-            name for name in folders if not name.startswith(".") and not (is_project and name == "data")
-        )
+        # A QuPath project's thumbnails, our heat maps and the parts of a Hamamatsu set are pictures, but not slides.
+        passed = ["data"] * any(path.suffix == ".qpproj" for path in paths) + [MAPS] * (SUMMARY in names)
+        folders[:] = sorted(name for name in folders if not name.startswith(".") and name not in passed)
         sets = tuple(path.stem for path in paths if path.suffix.lower() in (".vms", ".vmu"))
         for path in paths:
             suffix = path.suffix.lower()

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from histolink.arrays import Array
-from histolink.errors import InputError, SlideError
+from histolink.errors import InputError, SlideError, UnsuitableSlideError
 from histolink.outcome.patches.grid import Cut, Grid
 from histolink.outcome.patches.learner import Learner
 from histolink.outcome.patches.pictures import Picture
@@ -18,6 +18,8 @@ from histolink.slides.opening import open_slide
 MOST_PATCHES = 50_000
 """Past this, each picture gives a sample."""
 
+_MOST_OF_ONE_PICTURE = 500
+"""Those of several pictures are in memory together."""
 _BATCH = 8
 _LEAST_LABELLED = 0.7
 
@@ -45,6 +47,9 @@ def _patches(picture: Picture, cut: Cut, most: int) -> list[Array]:
             if picture.field and picture.field.corner and min(grid.view.extent[2:]) < cut.side / 2:
                 return []
             return [grid.patch(cell) for cell in np.random.default_rng(0).permutation(cells)[:most]]
+    except UnsuitableSlideError:
+        # Sets of tiles hold a few of ink or of a scan's black border.
+        return []
     except SlideError as error:
         raise InputError(f"{picture.path}: {error}") from error
 
@@ -52,7 +57,7 @@ def _patches(picture: Picture, cut: Cut, most: int) -> list[Array]:
 def gather(
     pictures: Sequence[Picture], cut: Cut, learner: Learner, scratch: Path, notes: list[str], *, progress: bool
 ) -> Examples:
-    counts, most = [], max(MOST_PATCHES // len(pictures), 1)
+    counts, most = [], min(max(MOST_PATCHES // len(pictures), 1), _MOST_OF_ONE_PICTURE)
 
     def batches() -> Iterator[Array]:
         waiting: list[Array] = []
@@ -70,7 +75,7 @@ def gather(
 
     inputs = learner.inputs(batches(), scratch)
     if bare := counts.count(0):
-        notes.append(f"{bare:,} pictures are left out, as they have no patch of labelled tissue.")
+        notes.append(f"{bare:,} pictures are left out, as they are dark or have no patch of labelled tissue.")
     (classes, labels), (_, patients), (names, images) = (
         np.unique(np.repeat(own, counts), return_inverse=True)
         for own in zip(*((own.label, own.patient or own.image, own.image) for own in pictures), strict=True)

@@ -9,8 +9,10 @@ import cv2
 import numpy as np
 
 from histolink.arrays import Array
-from histolink.dataset import Field, class_folders, is_dataset, read_dataset
+from histolink.dataset import Field, is_dataset, read_dataset
 from histolink.errors import InputError
+from histolink.outcome.patches.layout import TEST, placed_pictures
+from histolink.platforms.slides_table import comparable
 from histolink.slides.slide import Box
 
 MOST_PICTURES, _MOST_CLASSES = 300_000, 30
@@ -75,11 +77,13 @@ def _of_manifest(folder: Path, notes: list[str]) -> list[Picture]:
         if field.is_proposed:
             left_out["are of regions that a model proposed and nobody changed"] += 1
         elif not (label := field.label or field.region_class):
-            left_out["have no class"] += 1
+            left_out["have no class (the manifest's label, or the region's own)"] += 1
         else:
-            image = f"{field.slide} ({field.entry}): {field.region}" if field.region else field.image_path.name
+            is_pulled = field.region and field.corner
+            image = f"{field.slide} ({field.entry}): {field.region}" if is_pulled else field.image_path.name
             mpp = None if np.isnan(field.mpp) else field.mpp
-            pictures.append(Picture(field.image_path, image, label, field.group, mpp, field.split == "test", field))
+            is_test = bool(TEST.fullmatch(field.split))
+            pictures.append(Picture(field.image_path, image, label, field.group, mpp, is_test, field))
     notes += [f"{count:,} pictures are left out, as they {cause}." for cause, count in left_out.items()]
     return pictures
 
@@ -87,25 +91,22 @@ def _of_manifest(folder: Path, notes: list[str]) -> list[Picture]:
 def read_pictures(folder: Path, notes: list[str]) -> list[Picture]:
     if is_dataset(folder):
         pictures = _of_manifest(folder, notes)
-    elif found := class_folders(folder):
-        pictures = [Picture(own.path, own.path.relative_to(folder).as_posix(), own.label, own.group) for own in found]
+    elif found := placed_pictures(folder, notes):
+        pictures = [
+            Picture(path, path.relative_to(folder).as_posix(), label, patient, is_test=is_test)
+            for path, label, patient, is_test in found
+        ]
     else:
         raise InputError(f"{folder} has neither a manifest.csv nor a folder of pictures for each class")
     if len(pictures) > MOST_PICTURES:
         raise InputError(f"{folder} is past the limit of {MOST_PICTURES:,} pictures")
-    # Another letter case makes no other class, and above all no other patient.
+    # Another letter case, or a full stop, makes no other class.
     spelt: dict[str, str] = {}
-    pictures = [
-        replace(own, label=spelt.setdefault(own.label.casefold(), own.label), patient=own.patient.casefold())
-        for own in pictures
-    ]
+    pictures = [replace(own, label=spelt.setdefault(comparable(own.label).rstrip("."), own.label)) for own in pictures]
     if not 2 <= len(spelt) <= _MOST_CLASSES:
         shown = ", ".join(list(spelt.values())[:5]) or "none"
         causes = " ".join(notes)
         raise InputError(
             f"{folder} needs 2 to {_MOST_CLASSES} classes, and has {len(spelt)} ({shown}). {causes}".strip()
         )
-    tested = {own.patient for own in pictures if own.is_test}
-    if both := tested & {own.patient for own in pictures if not own.is_test}:
-        raise InputError(f"{folder}: the patient {min(both)} is both in the test split and outside it")
     return _with_holes(pictures)

@@ -17,7 +17,6 @@ from shapely.affinity import translate
 from histolink import __version__
 from histolink.errors import InputError, UnsuitableSlideError
 from histolink.options import AnyPath, as_paths, checked_workers
-from histolink.outcome.patches.folders import REGIONS, SUMMARY
 from histolink.outcome.patches.grid import Grid
 from histolink.outcome.patches.maps import ClassMap
 from histolink.outcome.patches.saved import PatchModel, check_cut, tumour_class_among
@@ -27,6 +26,7 @@ from histolink.platforms.proposals import COLOUR, Proposal
 from histolink.platforms.slides_table import Entry, read_slides_table
 from histolink.progress import counted
 from histolink.regions import areas_of
+from histolink.results.diagnosis_files import MAPS, REGIONS, SUMMARY
 from histolink.results.files import FORMAT_VERSION, csv_bytes, write_json
 from histolink.results.folder import with_suffix
 from histolink.results.new_folder import new_folder
@@ -38,7 +38,6 @@ from histolink.slides.pixel_size import parse_mpp, pixel_size
 from histolink.slides.slide import Box, Slide
 
 _TUMOUR = "Tumor"
-_MAPS = "maps"
 
 _log = logging.getLogger(__name__)
 
@@ -81,7 +80,7 @@ class _Predictor:
         self.mapped = model.tumour_class or model.classes[-1]
         self.slides: list[dict[str, Any]] = []
         self.pictures: dict[str, str] = {}
-        (folder / _MAPS).mkdir()
+        (folder / MAPS).mkdir()
 
     def add(self, path: Path, key: str, stem: str, patient: str, progress: bool) -> str:
         """`stem` is the path of its file of regions, as `--rois` matches it."""
@@ -94,8 +93,8 @@ class _Predictor:
                 features += _features(own, name, _TUMOUR if model.tumour_class else name, slide)
                 shapes += own
             picture = found.picture(model.classes.index(self.mapped), shapes)
-        Image.fromarray(picture).save(self._folder / _MAPS / f"{key}.jpg", quality=90)
-        np.save(self._folder / _MAPS / f"{key}.npy", found.probabilities)
+        Image.fromarray(picture).save(self._folder / MAPS / f"{key}.jpg", quality=90)
+        np.save(self._folder / MAPS / f"{key}.npy", found.probabilities)
         if len(self.pictures) < MOST_SLIDES_IN_DETAIL:
             self.pictures[key] = data_uri(picture)
         if features:

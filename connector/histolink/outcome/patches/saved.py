@@ -8,15 +8,15 @@ from pathlib import Path
 import numpy as np
 
 from histolink.errors import InputError
-from histolink.outcome.patches.folders import NETWORK, SETTINGS
 from histolink.outcome.patches.grid import Cut
+from histolink.results.diagnosis_files import NETWORK, SETTINGS
 from histolink.results.files import FORMAT_VERSION, file_digest
 from histolink.segment.model_folder import loading
 from histolink.segment.runtime import Network
 
 SMALLEST_PATCH, LARGEST_PATCH = 32, 1024
 
-_TUMOUR = re.compile(r"malignant|tumou?r|cancer|(invasive ?)?carcinoma|invasive|idc", re.IGNORECASE)
+TUMOUR = re.compile(r"malignant|tumou?r|cancer|(invasive ?)?carcinoma|invasive|idc", re.IGNORECASE)
 
 
 def check_cut(cut: Cut) -> None:
@@ -28,7 +28,7 @@ def check_cut(cut: Cut) -> None:
 
 def tumour_class_among(classes: Sequence[str], given: str | None) -> str | None:
     """The one given, else the only one whose name says so."""
-    found = [own for own in classes if (own.casefold() == given.casefold() if given else _TUMOUR.fullmatch(own))]
+    found = [own for own in classes if (own.casefold() == given.casefold() if given else TUMOUR.fullmatch(own))]
     if given and not found:
         raise InputError(f"--tumour-class must be one of {', '.join(classes)}, not {given!r}")
     return found[0] if len(found) == 1 else None

@@ -4,6 +4,7 @@ import json
 import logging
 import math
 import tempfile
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -15,10 +16,11 @@ from histolink import __version__
 from histolink.arrays import Array
 from histolink.errors import InputError, SlideError, needing
 from histolink.options import AnyPath
-from histolink.outcome.patches.folders import NETWORK, SETTINGS
 from histolink.outcome.patches.grid import Cut
+from histolink.outcome.patches.leaks import kept_apart
 from histolink.outcome.patches.pictures import Picture, read_pictures
 from histolink.outcome.patches.saved import SMALLEST_PATCH, check_cut, tumour_class_among
+from histolink.results.diagnosis_files import NETWORK, SETTINGS
 from histolink.results.files import csv_bytes, file_digest, write_json
 from histolink.results.new_folder import new_folder
 from histolink.results.report import template
@@ -86,6 +88,14 @@ def plan_cut(
         sides = [own_side * (own.mpp / model_mpp if own.mpp and model_mpp else 1) for own, own_side in sample]
         side = int(np.clip(np.quantile(sides, 0.75), SMALLEST_PATCH, preset.side))
     return list(pictures), Cut(side, round(side * preset.stride_share), model_mpp, preset.reinhard)
+
+
+def _as_read(pictures: Sequence[Picture]) -> str:
+    """Shows at once when folders were taken for something that they are not."""
+    classes = ", ".join(f"{count:,} {name}" for name, count in Counter(own.label for own in pictures).items())
+    patients = sorted({own.patient for own in pictures} - {""})
+    known = f"{len(patients):,}, such as {', '.join(patients[:3])}" if patients else "unknown"
+    return f"Pictures: {classes}. Patients: {known}."
 
 
 def _folds(examples: Examples, pictures: Sequence[Picture], count: int, seed: int) -> Array | str:
@@ -169,7 +179,9 @@ def diagnose_train(
         None if own is None else parse_mpp(own, name)[0] for own, name in ((mpp, "--mpp"), (model_mpp, "--model-mpp"))
     ]
     notes: list[str] = []
-    pictures, cut = plan_cut(read_pictures(Path(dataset), notes), chosen, sizes[0], sizes[1], patch)
+    pictures = kept_apart(read_pictures(Path(dataset), notes), notes)
+    _log.info("%s", _as_read(pictures))
+    pictures, cut = plan_cut(pictures, chosen, sizes[0], sizes[1], patch)
     check_cut(cut := cut._replace(stride=cut.stride if stride is None else stride))
     tumour_class = tumour_class_among(sorted({own.label for own in pictures}), tumour_class)
     if cut.mpp is None:

@@ -12,8 +12,8 @@ from histolink.agreement.headings import stains_in
 from histolink.agreement.software import Software, loosely, value_in
 from histolink.errors import InputError
 from histolink.markers.names import SPELLINGS
-from histolink.outcome.patches.folders import SUMMARY
 from histolink.outcome.survival.clinical import Column
+from histolink.results.diagnosis_files import SUMMARY
 from histolink.results.folder import without_suffix
 
 _MEASURES = {
