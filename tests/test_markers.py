@@ -208,7 +208,11 @@ def test_tiles_and_rescoring_change_nothing(marker, radii, setting, analyse, tmp
     first, fresh = analyse(drawn, marker, "--tile-size", 128), analyse(drawn, marker, "--profile", profile)
     assert first.rows != fresh.rows
     command("rescore", first.folder, "--profile", profile)
-    assert first.rows == fresh.rows
+    for rescored, row in zip(first.rows, fresh.rows, strict=True):
+        # A membrane may reach past a tile's halo.
+        for name in ("mean_completeness", "mean_intensity"):
+            assert float(rescored.pop(name) or 0) == pytest.approx(float(row.pop(name) or 0), abs=1e-4)
+        assert rescored == row
     assert in_drawn_order(first, "class").tolist() == in_drawn_order(fresh, "class").tolist()
     names = {
         own["properties"]["classification"]["name"]

@@ -13,7 +13,7 @@ import numpy as np
 import shapely
 
 from histolink import __version__
-from histolink.arrays import Array, Pixels
+from histolink.arrays import Array, Pixels, start_loading_kernels
 from histolink.cells import Cells
 from histolink.classifier.calls import grades_another_marker
 from histolink.errors import UnsuitableSlideError
@@ -102,6 +102,7 @@ class Analysis:
                 f"the classifier's classes ({', '.join(settings.classes)}) are not grades of {settings.marker}: "
                 "analyse it without --classifier, or with one that learnt this marker"
             )
+        start_loading_kernels()
         self.slide, self.settings = slide, settings
         self.engine, self.workers = engine, workers
         self.mpp = pixel_size(slide.mpp, settings.mpp)

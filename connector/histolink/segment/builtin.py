@@ -3,7 +3,6 @@
 import math
 from functools import partial
 from pathlib import Path
-from threading import Thread
 
 import numpy as np
 
@@ -57,8 +56,6 @@ class BuiltinEngine:
         # Tiles run side by side, which scales better than threads within one tile.
         self._network = Network(weights, np.zeros((5, 5, BLOCK_CHANNELS), np.uint8), threads=1)
         self.device = self._network.device
-        # Numba takes a third of a second to load its first kernel, which can pass while the slide is read.
-        Thread(target=self.detect, args=[np.zeros((8, 8, 3), np.uint8)]).start()
 
     def detector(self, survey: Survey) -> Detector:
         return partial(self.detect, table=balancing_table(survey.white))
