@@ -1,6 +1,8 @@
 """Names for the arrays that cross module boundaries, and the decorator for compiled loops over them."""
 
+import logging
 from collections.abc import Callable
+from functools import cache, partial
 from typing import Any, TypeAlias, TypeVar, cast
 
 import numba
@@ -13,6 +15,18 @@ Pixels: TypeAlias = NDArray[Any]
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 
+@cache
+def _warn_uncached() -> None:
+    logging.getLogger(__name__).warning(
+        "compiled code cannot be kept, so each run starts slowly: set NUMBA_CACHE_DIR to a writable folder"
+    )
+
+
 def kernel(function: _Function) -> _Function:
     """Compile a loop on first use and keep it on disk. It releases the GIL, so tiles run in parallel."""
-    return cast(_Function, numba.njit(cache=True, nogil=True, error_model="numpy")(function))
+    compiler = partial(numba.njit, nogil=True, error_model="numpy")
+    try:
+        return cast(_Function, compiler(cache=True)(function))
+    except RuntimeError:  # Neither the package nor the home folder is writable, as in many containers.
+        _warn_uncached()
+        return cast(_Function, compiler()(function))

@@ -11,7 +11,8 @@ import numpy as np
 from PIL import Image
 
 from histolink.arrays import Array, Pixels
-from histolink.errors import InputError
+from histolink.errors import InputError, LimitError
+from histolink.slides.samples import check_fits_in_memory
 from histolink.tables import read_rows, read_table
 
 _MANIFEST = ("name", "split", "group", "mpp", "slide", "entry", "x", "y", "marker", "reviewed", "region", "tumour")
@@ -93,8 +94,9 @@ def _origin(row: _Row) -> str:
 def _opened(path: Path) -> Iterator[Image.Image]:
     try:
         with Image.open(path) as image:
+            check_fits_in_memory(*image.size)
             yield image
-    except (OSError, Image.DecompressionBombError) as error:
+    except (OSError, LimitError, Image.DecompressionBombError) as error:
         raise InputError(f"{path} cannot be read: {error}") from error
 
 

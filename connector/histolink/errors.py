@@ -20,6 +20,10 @@ class UnsuitableSlideError(SlideError, InputError):
     """The slide is readable, but not what was asked for: no pixel size, fluorescence or the wrong stain."""
 
 
+class LimitError(UnsuitableSlideError):
+    """An input is past a stated limit. Where it is a file for the whole run, its reader raises `InputError`."""
+
+
 class MissingExtraError(HistolinkError, ImportError):
     """An optional dependency is not installed."""
 

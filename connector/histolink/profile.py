@@ -9,13 +9,13 @@ from dataclasses import asdict, dataclass, fields, replace
 from pathlib import Path
 from typing import Any
 
+from histolink import limits
 from histolink.errors import InputError
 from histolink.markers.names import MARKERS, OUTLINES_ONLY, parse_marker
 
 FORMAT_VERSION = 1
 THRESHOLDS = ("weak", "moderate", "strong")
 MEMBRANE_THRESHOLDS = ("membrane_faint", "membrane_weak", "membrane_intense")
-_LARGEST_FILE = 1 << 20
 _CHOICES = {"method": ("corrected", "published"), "allred_intensity": ("dominant", "average")}
 _RANGES = {
     "weak": (0, 1),
@@ -155,12 +155,13 @@ def load_profiles(source: str | os.PathLike[str]) -> dict[str, Profile]:
     if not path.is_file():
         raise InputError(f"profile {source} is neither a file nor one of: {', '.join(BUILT_IN)}")
     try:
-        if path.stat().st_size > _LARGEST_FILE:
-            raise ValueError("it is larger than 1 MB")
+        limits.check_bytes(path.stat().st_size, limits.PROFILE_MB)
         return _parse(path.read_text(encoding="utf-8-sig"))
     except UnicodeDecodeError as error:
         raise InputError(f"profile {path} is not UTF-8 text: save it as UTF-8") from error
-    except (OSError, ValueError, RecursionError) as error:
+    except RecursionError:
+        raise InputError(f"profile {path}: it is nested too deeply") from None
+    except (OSError, ValueError) as error:
         raise InputError(f"profile {path}: {error}") from error
 
 

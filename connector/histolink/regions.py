@@ -9,6 +9,7 @@ import numpy as np
 import shapely
 
 from histolink.arrays import Array
+from histolink.shape_limits import check_regions
 from histolink.slides.tissue import Tissue
 
 POOLED = "all"
@@ -166,6 +167,7 @@ class DrawnRegions(ShapedZones):
         self, regions: Sequence[Region], chosen: Sequence[str], area_mm2: Callable[[shapely.Geometry], float]
     ) -> None:
         shapes = np.array([region.shape for region in regions], object)
+        check_regions(shapes)
         cores = np.array([region.is_core for region in regions], bool)
         tumour = np.array(
             [has_class(region, chosen) if chosen else is_tumour_by_default(region) for region in regions], bool

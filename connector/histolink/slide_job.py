@@ -19,6 +19,8 @@ from histolink.results.slide_files import SlideDraft
 from histolink.segment.engine import Engine
 from histolink.settings import Settings
 from histolink.slides.opening import open_slide
+from histolink.slides.pixel_size import pixel_size
+from histolink.slides.size import check_extent
 from histolink.slides.slide import Slide
 
 _NO_TUMOUR = "No clinical scores: nothing is marked as tumour. Give --rois, or --all-tumour if there is no control."
@@ -30,6 +32,7 @@ def _analysis(slide: Slide, regions: list[Region] | None, settings: Settings, en
         if not any(region.shape.intersects(slide.bounds.polygon) for region in regions):
             size = f"{slide.bounds.width} x {slide.bounds.height}"
             raise UnsuitableSlideError(f"its regions all lie outside its {size} pixels: are they another slide's?")
+    check_extent(slide, pixel_size(slide.mpp, settings.mpp))
     analysis = Analysis(slide, regions, engine, settings, workers)
     if regions is not None and not analysis.zoning.zones:
         classes = ", ".join(sorted({region.class_name or "(none)" for region in regions}))

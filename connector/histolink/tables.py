@@ -3,13 +3,17 @@
 import csv
 import io
 import re
+import zipfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
+from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from histolink import limits
 from histolink.errors import InputError
 
-_LARGEST_FILE = 64 << 20
+_HEADER_ROWS = 50
 _SEPARATORS = ",;\t|"
 
 
@@ -20,18 +24,48 @@ def _shown(cell: Any) -> str:
     return "" if cell.value is None else str(cell.value)
 
 
-def _grids(path: Path) -> Iterator[tuple[str, list[list[str]]]]:
-    """Each way to read the file as rows of cells, with the name of the sheet."""
+def _sheet_rows(sheet: Any) -> Iterator[list[str]]:
+    # The range that a sheet states may be far larger than its content, or smaller.
+    sheet.reset_dimensions()
+    return ([_shown(cell) for cell in row] for row in sheet.iter_rows())
+
+
+def _text_rows(text: str, separator: str) -> Iterator[list[str]]:
+    return csv.reader(io.StringIO(text), delimiter=separator, skipinitialspace=separator != "\t")
+
+
+def _grid(rows: Callable[[], Iterator[list[str]]], is_sheet: bool, count: int | None) -> list[list[str]]:
+    """The first `count` rows. A sheet's are as wide as its last column with content, unless they are blank."""
+    grid, widest, filled = [], 0, 0
+    for row in islice(rows(), count):
+        grid.append(row if any(row) else [])
+        widest, filled = max(widest, len(row)), filled + bool(row)
+        limits.check(len(grid), limits.TABLE_ROWS, "it has more than {} rows")
+        limits.check(widest, limits.TABLE_COLUMNS, "it has more than {} columns")
+        # Short rows count in full, since they are padded.
+        limits.check(widest * filled, limits.TABLE_CELLS, "it has more than {} cells")
+    if not is_sheet:
+        return grid
+    width = max((place for row in grid for place, cell in enumerate(row, 1) if cell), default=0)
+    return [row and row[:width] + [""] * (width - len(row)) for row in grid]
+
+
+def _grids(path: Path) -> Iterator[tuple[str, Callable[[int | None], list[list[str]]]]]:
+    """Each way to read the file as rows of cells, with the name of the sheet. Only one is read to its end."""
+    limits.check_bytes(path.stat().st_size, limits.TABLE_MB)
     if path.suffix.lower() in (".xlsx", ".xlsm"):
         import openpyxl
 
-        book = openpyxl.load_workbook(io.BytesIO(path.read_bytes()), read_only=True, data_only=True)
-        for sheet in book:
-            yield sheet.title, [[_shown(cell) for cell in row] for row in sheet.iter_rows()]
+        content = io.BytesIO(path.read_bytes())
+        # No member is ever unpacked past its stated size.
+        unpacked = sum(member.file_size for member in zipfile.ZipFile(content).infolist())
+        limits.check_bytes(unpacked, limits.UNPACKED_WORKBOOK_MB, "unpacked, it", "save the one sheet as CSV")
+        for sheet in openpyxl.load_workbook(content, read_only=True, data_only=True):
+            yield sheet.title, partial(_grid, partial(_sheet_rows, sheet), True)
         return
     text = path.read_text(encoding="utf-8-sig")
     for separator in _SEPARATORS:
-        yield "", list(csv.reader(io.StringIO(text), delimiter=separator, skipinitialspace=separator != "\t"))
+        yield "", partial(_grid, partial(_text_rows, text, separator), False)
 
 
 def _column_of(heading: str, columns: Mapping[str, Sequence[str]]) -> str | None:
@@ -52,21 +86,21 @@ class Sheet(NamedTuple):
 def read_rows(path: Path, merit: Callable[[list[str]], float], wanted: str) -> Sheet:
     """The header, which is the first row of the highest `merit` above 0, and the rows below it with their numbers."""
     try:
-        if path.stat().st_size > _LARGEST_FILE:
-            raise ValueError(f"it is larger than {_LARGEST_FILE >> 20} MB")
         headers = [
-            (own, number, name, grid)
-            for name, grid in _grids(path)
-            for number, row in enumerate(grid[:50], 1)
+            (own, number, name, read)
+            for name, read in _grids(path)
+            for number, row in enumerate(read(_HEADER_ROWS), 1)
             if (own := merit(row))
         ]
+        if headers:
+            _, start, name, read = max(headers, key=lambda found: found[0])
+            grid = read(None)
     except UnicodeDecodeError as error:
         raise InputError(f"{path} is not UTF-8 text: save it as CSV UTF-8 or as .xlsx") from error
     except Exception as error:  # A damaged workbook can raise nearly anything.
         raise InputError(f"{path} cannot be read: {error}") from error
     if not headers:
-        raise InputError(f"{path} has no column named {wanted} in its first 50 rows")
-    _, start, name, grid = max(headers, key=lambda found: found[0])
+        raise InputError(f"{path} has no column named {wanted} in its first {_HEADER_ROWS} rows")
     header, rows = grid[start - 1], []
     for number, row in enumerate(grid[start:], start + 1):
         cells = [cell.strip() for cell in row]
@@ -76,7 +110,8 @@ def read_rows(path: Path, merit: Callable[[list[str]], float], wanted: str) -> S
             )
         if any(cells) and row != header:
             rows.append((number, (cells + [""] * len(header))[: len(header)]))
-    return Sheet(header, rows, grid[start - 2] * (start > 1), name, sorted({found[2] for found in headers} - {name}))
+    above = (grid[start - 2] or [""] * len(header)) if start > 1 else []
+    return Sheet(header, rows, above, name, sorted({found[2] for found in headers} - {name}))
 
 
 def read_table(path: Path, columns: Mapping[str, Sequence[str]]) -> list[tuple[int, dict[str, str]]]:

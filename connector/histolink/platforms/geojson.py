@@ -1,7 +1,6 @@
 """Regions from GeoJSON, in every form that QuPath 0.2 to 0.7 exports and in plain RFC 7946."""
 
 import gzip
-import json
 import logging
 import zipfile
 from collections.abc import Iterator
@@ -11,11 +10,12 @@ from typing import IO, Any
 import numpy as np
 import shapely
 
+from histolink import limits
 from histolink.errors import InputError
 from histolink.regions import Region
+from histolink.shape_limits import check_outline, check_region_count, repaired
 
 SUFFIXES = (".geojson", ".json", ".geojson.gz", ".json.gz", ".geojson.zip", ".zip")
-_LARGEST_FILE = 64 << 20
 _LARGEST_COORDINATE = 1e8
 _NOT_REGIONS = (
     "detection",
@@ -33,10 +33,9 @@ _log = logging.getLogger(__name__)
 
 
 def _parse(file: IO[bytes] | gzip.GzipFile) -> Any:
-    data = file.read(_LARGEST_FILE + 1)
-    if len(data) > _LARGEST_FILE:
-        raise ValueError(f"it holds more than {_LARGEST_FILE >> 20} MB: export the annotations without detections")
-    return json.loads(data)
+    data = file.read(limits.GEOJSON_MB * limits.MB + 1)
+    limits.check_bytes(len(data), limits.GEOJSON_MB, advice="export the annotations without detections")
+    return limits.parse_json(data)
 
 
 def _load(path: Path) -> Any:
@@ -61,18 +60,19 @@ def _features(document: Any) -> list[Any]:
 
 
 def _polygon(rings: Any) -> shapely.Geometry:
-    """Hand-drawn rings cross themselves, and not every writer closes them."""
+    """Not every writer closes its rings."""
     arrays = [np.array(ring, float)[:, :2] for ring in rings]
     if not all((abs(ring) < _LARGEST_COORDINATE).all() for ring in arrays):
         raise ValueError("a coordinate is not a number of pixels")
-    return shapely.make_valid(shapely.Polygon(arrays[0], arrays[1:]), method="structure", keep_collapsed=False)
+    return shapely.Polygon(arrays[0], arrays[1:])
 
 
-def _polygons(geometry: dict[str, Any]) -> Iterator[shapely.Geometry]:
+def _polygons(geometry: dict[str, Any], depth: int = 1) -> Iterator[shapely.Geometry]:
+    limits.check_nesting(depth, "an outline")
     kind = geometry.get("type")
     if kind == "GeometryCollection":
         for part in geometry["geometries"]:
-            yield from _polygons(part)
+            yield from _polygons(part, depth + 1)
     elif kind in ("Polygon", "MultiPolygon"):
         parts = [geometry["coordinates"]] if kind == "Polygon" else geometry["coordinates"]
         yield from (_polygon(rings) for rings in parts if rings != [])
@@ -80,12 +80,13 @@ def _polygons(geometry: dict[str, Any]) -> Iterator[shapely.Geometry]:
         raise ValueError(f"{kind!r} is not a GeoJSON geometry type")
 
 
-def _class_name(classification: Any) -> str:
+def _class_name(classification: Any, depth: int = 1) -> str:
     if not isinstance(classification, dict):
         return str(classification or "")
+    limits.check_nesting(depth, "a class")
     if "names" in classification:
         return ": ".join(classification["names"])
-    parent, name = _class_name(classification.get("parentClass")), str(classification.get("name") or "")
+    parent, name = _class_name(classification.get("parentClass"), depth + 1), str(classification.get("name") or "")
     return f"{parent}: {name}" if parent and not name.startswith(f"{parent}:") else name
 
 
@@ -95,7 +96,10 @@ def _region(feature: dict[str, Any], number: int) -> Region | None:
     kind = properties.get("objecttype") or properties.get("object_type") or feature.get("id")
     if str(kind).lower() in _NOT_REGIONS or properties.get("ismissing") or feature["geometry"] is None:
         return None
-    shape = shapely.union_all(list(_polygons(feature["geometry"])))
+    parts = list(_polygons(feature["geometry"]))
+    if len(parts) > 1:
+        check_outline(shapely.MultiPolygon(parts))
+    shape = shapely.union_all([repaired(part) for part in parts])
     if shape.area == 0:
         return None
     plane = feature["geometry"].get("plane") or {}
@@ -118,6 +122,7 @@ def read_regions(path: Path) -> list[Region]:
             place = f"{path}, feature {number}"
             if region := _region(feature, number):
                 regions.append(region)
+                check_region_count(len(regions))
     except Exception as error:  # Any value may be of any type, and archives have errors of their own.
         cause = f"{error} is missing" if isinstance(error, KeyError) else error
         raise InputError(f"{place} cannot be read as GeoJSON: {cause}") from error

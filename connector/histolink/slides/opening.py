@@ -11,6 +11,7 @@ from histolink.arrays import Array
 from histolink.errors import HistolinkError, SlideError
 from histolink.slides.openslide_reader import describe, open_scan
 from histolink.slides.picture_reader import PICTURE_TYPES, open_picture
+from histolink.slides.size import check_pixels
 from histolink.slides.slide import Box, Slide
 from histolink.slides.tiff_reader import open_tiff
 
@@ -67,6 +68,11 @@ def open_slide(path: Path, series: int | None = None) -> Slide:
     """`series` numbers the images in a TIFF from 0; by default the largest is opened."""
     with _reading():
         slide = _open(path, series)
+    try:
+        check_pixels(slide)
+    except SlideError:
+        slide.close()
+        raise
     levels = [replace(level, read=_guarded(level.read)) for level in slide.levels]
     return replace(slide, levels=levels, file=(path.absolute(), series))
 

@@ -3,18 +3,13 @@
 import cv2
 import numpy as np
 
+from histolink import limits
 from histolink.arrays import Array
-from histolink.errors import SlideError
-
-MOST_PIXELS_AT_ONCE = 100_000_000
 
 
 def check_fits_in_memory(width: int, height: int) -> None:
-    if width * height > MOST_PIXELS_AT_ONCE:
-        raise SlideError(
-            f"{width} x {height} pixels are stored in one piece, and the limit for that is "
-            f"{MOST_PIXELS_AT_ONCE // 10**6} megapixels: save it as a tiled TIFF"
-        )
+    what = f"its {width} x {height} pixels in one piece are more than {{}} megapixels"
+    limits.check(width * height / 1e6, limits.MEGAPIXELS_AT_ONCE, what, "save it as a tiled TIFF")
 
 
 def full_scale(samples: Array) -> int:

@@ -27,6 +27,7 @@ from histolink.platforms.marks import mark_of
 from histolink.platforms.outline_keys import keys_of
 from histolink.platforms.present import LARGEST_NUCLEUS_UM2, Present, kind_on_platform
 from histolink.regions import TUMOUR_CLASSES, Region, is_ignored
+from histolink.shape_limits import FEW_VERTICES, check_outline, from_wkt, repaired
 
 
 def terms_by_user(item: Item) -> list[tuple[int, int]]:
@@ -55,11 +56,19 @@ def keys_among(hashes: Array, known: Array) -> Array:
     return np.asarray(np.where(np.isin(candidates, known), candidates, np.uint64(0)).max(axis=1, initial=0))
 
 
-def shapes_of(items: Sequence[Item], height: int) -> Array:
-    shapes = shapely.from_wkt(np.array([item["location"] for item in items], object), on_invalid="ignore")
+def read_shapes(items: Sequence[Item]) -> Array:
+    """In Cytomine's frame."""
+    shapes = from_wkt([item["location"] for item in items])
     if shapely.is_missing(shapes).any():
         raise SlideError("Cytomine sent an annotation whose outline cannot be read")
-    return flipped_shapes(shapes, height)
+    # Here and not only on repair, since a scribble's area can cancel out and pass for a nucleus's.
+    for shape in shapes[shapely.get_num_coordinates(shapes) > FEW_VERTICES]:
+        check_outline(shape)
+    return shapes
+
+
+def shapes_of(items: Sequence[Item], height: int) -> Array:
+    return flipped_shapes(read_shapes(items), height)
 
 
 class Image:
@@ -175,7 +184,7 @@ class Image:
                 key=lambda name: (not is_ignored(name), name not in chosen, name.lower() in TUMOUR_CLASSES),
                 default="",
             )
-            shape = shapely.make_valid(self.shapes[row], method="structure", keep_collapsed=False).normalize()
+            shape = repaired(self.shapes[row]).normalize()
             regions[row] = Region(f"{term or 'region'} {self.ids[row]}", shape, term, str(self.ids[row]))
         return regions
 

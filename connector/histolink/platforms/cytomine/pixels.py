@@ -14,6 +14,7 @@ from histolink.platforms.cytomine.server import Item, Server
 from histolink.platforms.cytomine.transport import CONNECTIONS
 from histolink.slides.pixel_size import pixel_size
 from histolink.slides.samples import full_scale, to_display
+from histolink.slides.size import check_extent, check_pixels
 from histolink.slides.slide import Box, Level, Slide
 
 _WINDOW = 1024
@@ -71,14 +72,17 @@ def open_image(server: Server, image: Item, given_mpp: tuple[float, float] | Non
         raise UnsuitableSlideError(
             f"it has {image['channels']} channels, as fluorescence does; only brightfield is analysed"
         )
-    width, height, mpp = image["width"], image["height"], min(pixel_size(stated_mpp(image), given_mpp))
+    width, height, mpp = image["width"], image["height"], pixel_size(stated_mpp(image), given_mpp)
     pool = ThreadPoolExecutor(CONNECTIONS)
     levels = [Level(width, height, (1, 1), partial(_read_windows, server, pool, image))]
     for shrink in (2, 3, 4, 6, 8, 16, 32, 64, 128):
-        if shrink * mpp >= _FINEST_OVERVIEW_MPP and shrink <= min(width, height):
+        if shrink * min(mpp) >= _FINEST_OVERVIEW_MPP and shrink <= min(width, height):
             levels.append(
                 Level(
                     width // shrink, height // shrink, (shrink, shrink), partial(_read_reduced, server, image, shrink)
                 )
             )
-    return Slide(levels, Box(0, 0, width, height), stated_mpp(image), title=image_name(image), close=pool.shutdown)
+    slide = Slide(levels, Box(0, 0, width, height), stated_mpp(image), title=image_name(image), close=pool.shutdown)
+    check_pixels(slide)
+    check_extent(slide, mpp)
+    return slide

@@ -7,11 +7,13 @@ from dataclasses import asdict, dataclass, field
 import shapely
 
 from histolink.platforms.cytomine.frame import flipped
+from histolink.platforms.cytomine.image import read_shapes
 from histolink.platforms.cytomine.metadata import Owner
 from histolink.platforms.cytomine.record import VersionedFile
 from histolink.platforms.cytomine.server import Item, Server
 from histolink.platforms.proposals import seal
 from histolink.results.files import FORMAT_VERSION
+from histolink.shape_limits import repaired
 
 # A server may simplify an outline, so what arrives is only nearly what was sent.
 _MOST_DIFFERENCE = 0.1
@@ -53,7 +55,7 @@ class ProposalRecord:
 
 
 def _outline(item: Item) -> shapely.Geometry:
-    return shapely.make_valid(shapely.from_wkt(item["location"]), method="structure", keep_collapsed=False)
+    return repaired(read_shapes([item])[0])
 
 
 class ProposalFile(VersionedFile):

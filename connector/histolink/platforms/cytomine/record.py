@@ -11,6 +11,7 @@ from typing import TypeVar
 
 import numpy as np
 
+from histolink import limits
 from histolink.arrays import Array
 from histolink.cells import READINGS
 from histolink.errors import SlideError
@@ -27,7 +28,6 @@ from histolink.platforms.cytomine.server import Item, Server
 from histolink.platforms.ledger import FORMAT_VERSION, Ledger, pack, unpack
 
 _FAMILY = "histolink-ledger-"
-_LARGEST = 1 << 30
 _Parsed = TypeVar("_Parsed")
 
 _BUSY = "another histolink run is syncing it: run again when that has finished"
@@ -99,7 +99,8 @@ class VersionedFile:
         if not self._name:
             return None
         try:
-            self.content = zlib.decompressobj(31).decompress(self._packed, _LARGEST)
+            self.content = zlib.decompressobj(31).decompress(self._packed, limits.REPLY_MB * limits.MB + 1)
+            limits.check_bytes(len(self.content), limits.REPLY_MB, f"its attached file {self._family}*")
             return parser(self.content)
         except SlideError:
             raise

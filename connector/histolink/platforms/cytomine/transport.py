@@ -11,6 +11,7 @@ import orjson
 import requests
 from requests.adapters import HTTPAdapter
 
+from histolink import limits
 from histolink.errors import InputError, SlideError
 from histolink.platforms.cytomine.credentials import Credentials
 from histolink.stopping import checkpoint
@@ -49,13 +50,24 @@ def signature(private_key: str, *fields: str) -> str:
     return base64.b64encode(hmac.digest(private_key.encode(), "\n".join(fields).encode(), "sha1")).decode()
 
 
-def reason_in(body: Any) -> str:
+def reason_in(body: Any, depth: int = 1) -> str:
     """The message of a refusal, which each generation and kind of call puts somewhere else."""
+    limits.check_nesting(depth, "Cytomine's reply")
     if isinstance(body, list):
-        return reason_in(body[0]) if body else ""
+        return reason_in(body[0], depth + 1) if body else ""
     if isinstance(body, dict):
-        return next((reason for key in ("errors", "message", "data") if (reason := reason_in(body.get(key)))), "")
+        return next(filter(None, (reason_in(body.get(key), depth + 1) for key in ("errors", "message", "data"))), "")
     return body if isinstance(body, str) else ""
+
+
+def _body(response: requests.Response) -> bytes:
+    """Counted as it arrives, since a stated length says nothing of a compressed reply."""
+    parts, size = [], 0
+    for part in response.iter_content(limits.MB):
+        parts.append(part)
+        size += len(part)
+        limits.check_bytes(size, limits.REPLY_MB, "Cytomine's reply")
+    return b"".join(parts)
 
 
 class Transport:
@@ -97,13 +109,14 @@ class Transport:
             )
         return request
 
-    def _once(self, method: str, path: str, *, follow: bool = False, **options: Any) -> requests.Response:
+    def _once(self, method: str, path: str, *, follow: bool = False, **options: Any) -> bytes:
         url, what = urljoin(f"{self.credentials.origin}/api/", path), f"{method} {path}"
         for _ in range(4):
             try:
-                response = self._session.request(
-                    method, url, auth=self._authorise, timeout=TIMEOUT, allow_redirects=False, **options
-                )
+                with self._session.request(
+                    method, url, auth=self._authorise, timeout=TIMEOUT, allow_redirects=False, stream=True, **options
+                ) as response:
+                    content = _body(response)
             except requests.exceptions.SSLError:
                 raise LoginError(
                     f"the certificate of {urlsplit(url).hostname} cannot be verified: see REQUESTS_CA_BUNDLE"
@@ -117,14 +130,14 @@ class Transport:
             url, options = urljoin(url, response.headers["Location"]), {}
         status = response.status_code
         if status < 300:
-            return response
+            return content
         if status == 401 or response.is_redirect:
             target = urlsplit(response.headers.get("Location", ""))
             where = f" (it redirects to {target.scheme}://{target.hostname})" if target.hostname else ""
             proof = "token, which may have expired" if self.credentials.token else "keys"
             raise LoginError(f"{self.credentials.origin} does not accept the {proof}{where}")
         try:
-            reason = reason_in(orjson.loads(response.content))
+            reason = reason_in(orjson.loads(content))
         except orjson.JSONDecodeError:
             reason = response.reason
         message = f"Cytomine answered {status} to {what}: {self.redacted(reason)}"
@@ -136,10 +149,10 @@ class Transport:
             options |= {"data": orjson.dumps(options.pop("json")), "headers": {"Content-Type": "application/json"}}
         for attempt in range(0 if method == "POST" else attempts - 1):
             try:
-                return self._once(method, path, **options).content
+                return self._once(method, path, **options)
             except UncertainError:
                 back_off(attempt)
-        return self._once(method, path, **options).content
+        return self._once(method, path, **options)
 
     def json(self, method: str, path: str, **options: Any) -> Any:
         try:

@@ -1,6 +1,5 @@
 """From a project entry to its slide: where the file is now, and how QuPath's frame lies on it."""
 
-import json
 import operator
 import os
 from collections import defaultdict
@@ -15,6 +14,7 @@ from urllib.parse import unquote, urlsplit
 
 import numpy as np
 
+from histolink import limits
 from histolink.errors import InputError, SlideError, UnsuitableSlideError
 from histolink.options import AnyPath, as_paths
 from histolink.platforms.qupath.project import Entry, Project
@@ -175,7 +175,7 @@ def open_entry(entry: Entry, path: Path) -> Iterator[Slide]:
 def with_project_stains(profile: Profile, stains: str | None) -> Profile:
     """Fill the profile's gaps with what someone set in QuPath. Its defaults were nobody's choice, and are left out."""
     try:
-        stated = json.loads(stains or "{}")
+        stated = limits.parse_json(stains or "{}")
         if not str(stated.get("Stain 1", "")).lower().startswith("h") or str(stated.get("Stain 2")).lower() != "dab":
             return profile
         settings = {}

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from histolink import limits
 from histolink.platforms.qupath.java.values import Instance
 
 
@@ -36,8 +37,7 @@ def read_metadata(stored: Instance | None) -> dict[str, str]:
 def read_class_name(path_class: Instance | None) -> str:
     parts: list[str] = []
     while path_class is not None and path_class["name"] is not None:
-        if len(parts) > 64:
-            raise ValueError("a class is derived from itself")
+        limits.check_nesting(len(parts) + 1, "a class")
         parts.insert(0, read_text(path_class["name"]))
         path_class = path_class["parentClass"]
     return ": ".join(parts)

@@ -7,12 +7,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from histolink import limits
 from histolink.errors import InputError
 from histolink.kinds import NUCLEAR, Kind
 from histolink.results.files import write_atomically
 
 PROJECT_FILE = "project.qpproj"
-_LARGEST_FILE = 256 << 20
 
 
 @dataclass(frozen=True)
@@ -37,9 +37,8 @@ class Entry:
 
 
 def _read_json(path: Path) -> Any:
-    if path.stat().st_size > _LARGEST_FILE:
-        raise ValueError(f"it is larger than {_LARGEST_FILE >> 20} MB")
-    return json.loads(path.read_bytes())
+    limits.check_bytes(path.stat().st_size, limits.PROJECT_MB)
+    return limits.parse_json(path.read_bytes())
 
 
 def _write_json(path: Path, content: object) -> None:
@@ -65,7 +64,7 @@ class Project:
             ]
             if len({entry.id for entry in self.entries}) < len(self.entries):
                 raise ValueError("two images have one entryID")
-        except (OSError, ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
+        except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
             cause = f"{error} is missing" if isinstance(error, KeyError) else error
             raise InputError(f"{self.file} cannot be read as a QuPath project: {cause}") from error
 

@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 import shapely
 
+from histolink import shape_limits
 from histolink.platforms.qupath.java.values import Instance
 from histolink.platforms.qupath.objects import Roi
 
@@ -19,11 +20,15 @@ def _points(xs: Any, ys: Any) -> Any:
     return points
 
 
+def _valid(shape: shapely.Geometry) -> shapely.Geometry:
+    shape_limits.check_vertices(shape)
+    return shape if shape.is_valid else shape_limits.repaired(shape)
+
+
 def _polygon(xs: Any, ys: Any) -> shapely.Geometry:
     if len(xs) < 3:
         return shapely.Polygon()
-    polygon = shapely.Polygon(_points(xs, ys))
-    return polygon if polygon.is_valid else shapely.make_valid(polygon, method="structure", keep_collapsed=False)
+    return _valid(shapely.Polygon(_points(xs, ys)))
 
 
 def _legacy_area(roi: Instance) -> shapely.Geometry:
@@ -67,9 +72,9 @@ def _shape(kind: str, roi: Instance) -> shapely.Geometry:
 
 
 def from_wkb(data: bytes) -> shapely.Geometry:
-    shape = shapely.from_wkb(data)
+    shape = shape_limits.from_wkb(data)
     _points(*shapely.get_coordinates(shape).T)
-    return shape if shape.is_valid else shapely.make_valid(shape, method="structure", keep_collapsed=False)
+    return _valid(shape)
 
 
 def read_roi(roi: Instance) -> Roi:

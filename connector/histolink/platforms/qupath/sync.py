@@ -38,6 +38,7 @@ from histolink.results.slide_files import SlideDraft
 from histolink.runs import Run, fingerprint, run_slides
 from histolink.settings import Settings
 from histolink.slides.pixel_size import pixel_size
+from histolink.slides.size import check_extent
 from histolink.slides.slide import Slide
 from histolink.slides.stains import Stains
 
@@ -97,6 +98,7 @@ class EntrySync:
                 return (given.marker,) if given.marker else marker_of(entry, data, ledger, slide.title)
 
             mpp = pixel_size(slide.mpp, options.settings.mpp)
+            check_extent(slide, mpp)
             image = Image(data, slide.bounds[:2], mpp, lambda ledger: chosen(ledger)[0])
             if image.ledger and self._afresh:
                 image.ledger = replace(image.ledger, fingerprint="other-pixels")
