@@ -46,20 +46,26 @@ def nested(depth):
 
 
 def claiming(path, width, height, mpp=0.25):
-    """A tiled TIFF of one tile, whose header says otherwise."""
+    """A TIFF whose header states that size, and lists 2,000 large tiles that were never scanned."""
     tifffile.imwrite(
-        path, np.zeros((256, 256, 3), np.uint8), tile=(256, 256), resolution=(1e4 / mpp,) * 2, resolutionunit=3
+        path,
+        np.zeros((16, 16, 3), np.uint8),
+        tile=(16, 16),
+        resolution=(1e4 / mpp,) * 2,
+        resolutionunit=3,
+        metadata=None,
     )
+    tags = {"ImageWidth": width, "ImageLength": height, "TileWidth": 8192, "TileLength": 8192}
     with tifffile.TiffFile(path, mode="r+") as file:
-        file.pages[0].tags["ImageWidth"].overwrite(width, dtype="I")
-        file.pages[0].tags["ImageLength"].overwrite(height, dtype="I")
+        for name, value in (tags | dict.fromkeys(["TileOffsets", "TileByteCounts"], (0,) * 2000)).items():
+            file.pages[0].tags[name].overwrite(value, dtype="I")
     return path
 
 
 @pytest.mark.parametrize(
     ("size", "mpp", "complaint"),
     [
-        ((2**31 - 1, 2**31 - 1), 0.25, "2,000,000 on a side"),
+        ((2**31 - 1, 2**31 - 1), 0.25, "too few tiles"),
         ((limits.SLIDE_SIDE + 1, 256), 0.05, "2,000,000 on a side"),
         ((320_000, 320_000), 0.25, "with a pyramid"),
         ((100_001, 256), 2, "200 mm on a side"),

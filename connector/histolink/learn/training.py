@@ -53,8 +53,12 @@ class Training:
     steps: int
 
 
+def _extra_for(engine: str | None) -> str:
+    return engine if engine in ("stardist", "cellpose") else "learn"
+
+
 def _trainer(engine: str, course: Course) -> Trainer:
-    with needing(f"training {engine}", engine if engine in ("stardist", "cellpose") else "learn"):
+    with needing(f"training {engine}", _extra_for(engine)):
         if engine == "stardist":
             from histolink.learn.stardist_trainer import StarDistTrainer
 
@@ -209,7 +213,7 @@ def train(
     output, engine = Path(output), engine and engine_name(engine)
     if not 0 <= hold_out < 1 or seed < 0 or not 0 < (1e-4 if learning_rate is None else learning_rate) < 1:
         raise InputError("--hold-out and --learning-rate must be from 0 to under 1, and --seed cannot be negative")
-    with needing("training", "learn"):
+    with needing("training", _extra_for(engine)):
         from histolink.learn.card import draw_curves, write_card
     start = _starting_point(engine, model, model_mpp, from_scratch)
     engine, budget = start.engine if start else engine or "builtin", _budget(minutes, steps, start)

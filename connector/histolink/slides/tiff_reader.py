@@ -50,6 +50,14 @@ def _check_brightfield(series: TiffPageSeries) -> None:
         raise UnsuitableSlideError(f"its pixels are {kind}: save it as 8-bit or 16-bit RGB")
 
 
+def _check_complete(page: TiffPage) -> None:
+    if len(page.dataoffsets) < math.prod(page.chunked):
+        size = f"{page.imagewidth} x {page.imagelength}"
+        raise SlideError(
+            f"its header states {size} pixels, but it lists too few tiles or strips for that: it is damaged"
+        )
+
+
 def _pyramid(file: TiffFile, main: TiffPageSeries) -> list[TiffPageSeries]:
     """Some writers store each level as an image of its own, which only its tiles and shape give away."""
     if len(main.levels) > 1 or file.is_ome:
@@ -89,6 +97,8 @@ def _build(file: TiffFile, number: int | None) -> Slide:
     main = max(file.series, key=lambda series: math.prod(_size(series))) if number is None else file.series[number]
     _check_brightfield(main)
     pyramid = _pyramid(file, main)
+    for series in pyramid:
+        _check_complete(series.keyframe)
     scale = 255 if main.dtype == np.uint8 else TiffPixels(_planes(pyramid[-1])).measure_full_scale()
     sources, levels = [], []
     for series in pyramid:
