@@ -53,9 +53,7 @@ def _check_brightfield(series: TiffPageSeries) -> None:
 def _check_complete(page: TiffPage) -> None:
     if len(page.dataoffsets) < math.prod(page.chunked):
         size = f"{page.imagewidth} x {page.imagelength}"
-        raise SlideError(
-            f"its header states {size} pixels, but it lists too few tiles or strips for that: it is damaged"
-        )
+        raise SlideError(f"its header states {size} pixels, but lists too few tiles or strips: it is damaged")
 
 
 def _pyramid(file: TiffFile, main: TiffPageSeries) -> list[TiffPageSeries]:
