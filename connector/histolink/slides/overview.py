@@ -13,6 +13,7 @@ from histolink.arrays import Array, Pixels
 from histolink.errors import UnsuitableSlideError
 from histolink.parallel import ordered_map
 from histolink.slides.light import BALANCED_WHITE, estimate_white
+from histolink.slides.size import check_extent
 from histolink.slides.slide import Box, Slide
 from histolink.slides.view import View
 
@@ -106,6 +107,7 @@ def _glass_colour(pixels: Pixels, darkest: Array, scanned: Array, side: int) -> 
 
 
 def read_overview(slide: Slide, slide_mpp: tuple[float, float], workers: int, *, may_be_dark: bool = False) -> Overview:
+    check_extent(slide, slide_mpp)
     area = slide.bounds.width * slide.bounds.height * math.prod(slide_mpp)
     mpp = max(min(math.sqrt(area / _FEWEST_PIXELS), _USUAL_MPP), math.sqrt(area / _MOST_PIXELS), _FINEST_MPP)
     view = View(slide, slide_mpp, mpp, tolerance=0.25)
