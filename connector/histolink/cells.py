@@ -7,7 +7,7 @@ from functools import cached_property
 import numpy as np
 import shapely
 
-from histolink.arrays import Array
+from histolink.arrays import Array, kernel
 from histolink.kinds import LYMPHOCYTE, MEMBRANE, NUCLEAR, OUTLINES, SIZES, Kind, kind_with
 
 CLASSES = NUCLEAR.classes
@@ -28,14 +28,23 @@ READINGS = (*SIZES, *NUCLEAR.readings[1:], *MEMBRANE.readings, *LYMPHOCYTE.readi
 VERTICES = 32
 
 
+@kernel
 def areas_and_centres(outlines: Array) -> tuple[Array, Array]:
     """The area and centroid of each of N x vertices x (x, y) polygons."""
-    origin = outlines[:, :1]
-    here = outlines - origin
-    there = np.roll(here, -1, axis=1)
-    cross = here[..., 0] * there[..., 1] - here[..., 1] * there[..., 0]
-    doubled = cross.sum(axis=1)
-    return abs(doubled) / 2, origin[:, 0] + np.einsum("nv,nvc->nc", cross, here + there) / (3 * doubled[:, None])
+    areas, centres = np.empty(len(outlines)), np.empty((len(outlines), 2))
+    for index, outline in enumerate(outlines):
+        doubled = sum_x = sum_y = x = y = 0.0
+        for vertex in range(1, len(outline)):
+            next_x, next_y = outline[vertex, 0] - outline[0, 0], outline[vertex, 1] - outline[0, 1]
+            cross = x * next_y - y * next_x
+            doubled, sum_x, sum_y = doubled + cross, sum_x + cross * (x + next_x), sum_y + cross * (y + next_y)
+            x, y = next_x, next_y
+        areas[index] = abs(doubled) / 2
+        centres[index, 0], centres[index, 1] = (
+            outline[0, 0] + sum_x / (3 * doubled),
+            outline[0, 1] + sum_y / (3 * doubled),
+        )
+    return areas, centres
 
 
 def _along_rims(polygons: Array) -> Array:

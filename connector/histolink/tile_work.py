@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from histolink.arrays import Array, Pixels
+from histolink.arrays import Array, Pixels, kernel
 from histolink.cells import MACHINE, PREDICTIONS, Cells, areas_and_centres
 from histolink.classifier.inputs import inputs_of
 from histolink.classifier.saved import loaded
@@ -40,13 +40,26 @@ class Tile(NamedTuple):
     logits: Array
 
 
-def _shortened_to(outlines: Array, anchors: Array, bounds: Box) -> Array:
-    """Pull vertices in along their rays. Unlike clamping, that cannot make an outline cross itself."""
-    rays = outlines - anchors[:, None]
-    room = np.where(rays > 0, bounds[2:], bounds[:2]) - anchors[:, None]
-    with np.errstate(divide="ignore", invalid="ignore"):
-        share = np.where(abs(rays) > abs(room), room / rays, 1).min(axis=2, keepdims=True)
-    return np.asarray(anchors[:, None] + rays * share)
+@kernel
+def _placed(outlines: Array, anchors: Array, corner: Array, scale: Array, bounds: Array) -> Array:
+    """From a tile's pixels to the slide's, with two decimals. `anchors` are already there.
+
+    A vertex past the bounds is pulled in along its ray. Unlike clamping, that cannot make an outline cross itself.
+    """
+    placed = np.empty(outlines.shape)
+    for index in range(len(outlines)):
+        for vertex in range(outlines.shape[1]):
+            share, point = 1.0, placed[index, vertex]
+            for axis in range(2):
+                point[axis] = (outlines[index, vertex, axis] + corner[axis]) * scale[axis]
+                if point[axis] < bounds[axis] or point[axis] > bounds[axis + 2]:
+                    edge = bounds[axis] if point[axis] < bounds[axis] else bounds[axis + 2]
+                    share = min(share, (edge - anchors[index, axis]) / (point[axis] - anchors[index, axis]))
+            for axis in range(2):
+                if share < 1:
+                    point[axis] = anchors[index, axis] + (point[axis] - anchors[index, axis]) * share
+                point[axis] = np.rint(point[axis] * 100) / 100
+    return placed
 
 
 @dataclass(frozen=True)
@@ -102,10 +115,9 @@ class TileWork:
         anchors = found.anchors + corner.astype(float)
         owned = core.grown(0 if self.is_exact else SLACK).holds(anchors)
         owned &= self.bounds.holds(anchors * self.scale, margin=0.25)
-        outlines = (found.outlines[owned] + corner) * self.scale
-        if box.within(self.extent.grown(-1)) != box:
-            outlines = _shortened_to(outlines, anchors[owned] * self.scale, self.bounds)
-        outlines = outlines.round(2)
+        outlines = _placed(
+            found.outlines[owned], anchors[owned] * self.scale, corner, self.scale, np.array(self.bounds, float)
+        )
         areas, centres = areas_and_centres(outlines)
         measurements = {name: values[owned] for name, values in (readings | {"confidence": found.confidence}).items()}
         measurements |= {"area_um2": areas * math.prod(self.mpp), "origin": np.full(len(areas), MACHINE, np.uint8)}

@@ -40,9 +40,13 @@ class Colours(NamedTuple):
 def _measure_inside(
     pixels: Pixels, outlines: Array, centres: Array, shrink: float, table: Array, taken: Array, sums: Array
 ) -> None:
-    """Over the pixels centred in each polygon, shrunk about its centre: their count, density (3) and published DAB."""
+    """Over the pixels centred in each polygon, shrunk about its centre: their count and density (3).
+
+    Unshrunk, it also sums their published DAB, and marks them as `taken`.
+    """
     height, width = taken.shape
     vertices = outlines.shape[1]
+    values, marks = pixels.reshape(-1, 3), taken.reshape(-1)
     # For each row, the sorted columns at which the outline crosses it.
     crossings, found = np.empty((height, vertices), np.int32), np.zeros(height, np.int32)
     for index in range(len(outlines)):
@@ -67,12 +71,16 @@ def _measure_inside(
         red = green = blue = dab = np.float32(0)
         for row in range(top, bottom):
             for pair in range(0, found[row], 2):
-                for column in range(crossings[row, pair], crossings[row, pair + 1]):
-                    taken[row, column] = True
-                    r, g, b = pixels[row, column, 0], pixels[row, column, 1], pixels[row, column, 2]
+                first, last = crossings[row, pair], crossings[row, pair + 1]
+                count += last - first
+                for column in range(first, last):
+                    # Unsigned indices spare the checks for negative ones.
+                    at = np.uint64(row * width + column)
+                    r, g, b = values[at, 0], values[at, 1], values[at, 2]
                     red, green, blue = red + table[r, 0], green + table[g, 1], blue + table[b, 2]
-                    dab += max(_PUBLISHED[r, 0] + _PUBLISHED[g, 1] + _PUBLISHED[b, 2], np.float32(0))
-                    count += 1
+                    if shrink == 1:
+                        marks[at] = True
+                        dab += max(_PUBLISHED[r, 0] + _PUBLISHED[g, 1] + _PUBLISHED[b, 2], np.float32(0))
             found[row] = 0
         sums[index, 0], sums[index, 1], sums[index, 2], sums[index, 3], sums[index, 4] = count, red, green, blue, dab
 
@@ -115,7 +123,7 @@ def _measure_outside(
 
 def measure_colours(pixels: Pixels, outlines: Array, centres: Array, stains: Stains, mpp: float) -> Colours:
     """Give every nucleus of the tile, halo included, so that no neighbour is taken for surroundings."""
-    table, count = stains.density_table, len(outlines)
+    pixels, table, count = np.ascontiguousarray(pixels), stains.density_table, len(outlines)
     taken = np.zeros(pixels.shape[:2], np.bool_)
     whole, core = np.zeros((2, count, 5))
     for shrink, sums in ((1.0, whole), (_CORE, core)):

@@ -83,7 +83,9 @@ class Painter:
         columns, rows = (fractions * self._heat.shape[1::-1]).astype(int).T
         level = _is_positive(cells) * (cells.classes / 3 if self._kind is MEMBRANE else 1.0)
         for plane, weights in enumerate((counted - level, level)):
-            np.add.at(self._heat[..., plane], (rows, columns), weights.astype(np.float32))
+            np.add.at(
+                self._heat.ravel(), 2 * (rows * self._heat.shape[1] + columns) + plane, weights.astype(np.float32)
+            )
         if self._kind is MEMBRANE:
             self._membranes.append(
                 np.column_stack([cells.measurements[name] for name in ("completeness", "intensity")])

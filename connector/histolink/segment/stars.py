@@ -70,7 +70,7 @@ def pool_rays(
 
 
 @kernel
-def _share_inside(dx: float, dy: float, rays: Array, other_rays: Array) -> float:
+def _share_inside(dx: float, dy: float, rays: Array, other_rays: Array, farthest: float) -> float:
     """The share of a star, centred at (dx, dy) from another, that lies inside that other one."""
     inside = total = 0.0
     for ray in range(0, RAYS, 2):
@@ -79,10 +79,10 @@ def _share_inside(dx: float, dy: float, rays: Array, other_rays: Array) -> float
         for band in (0.408, 0.707, 0.913):
             x = dx + band * rays[ray] * DIRECTIONS[ray, 0]
             y = dy + band * rays[ray] * DIRECTIONS[ray, 1]
-            reach = other_rays[int(math.atan2(y, x) * (RAYS / (2 * math.pi)) + RAYS + 0.5) % RAYS]
             total += weight
-            if x * x + y * y < reach * reach:
-                inside += weight
+            if x * x + y * y < farthest * farthest:
+                reach = other_rays[int(math.atan2(y, x) * (RAYS / (2 * math.pi)) + RAYS + 0.5) % RAYS]
+                inside += weight * (x * x + y * y < reach * reach)
     return inside / total
 
 
@@ -108,8 +108,8 @@ def suppress_overlaps(centres: Array, rays: Array, longest: Array, side: int, ma
                     dx, dy = centres[star, 0] - centres[other, 0], centres[star, 1] - centres[other, 1]
                     if dx * dx + dy * dy < (0.9 * (longest[star] + longest[other])) ** 2:
                         clear = (
-                            _share_inside(dx, dy, rays[star], rays[other]) <= max_overlap
-                            and _share_inside(-dx, -dy, rays[other], rays[star]) <= max_overlap
+                            _share_inside(dx, dy, rays[star], rays[other], longest[other]) <= max_overlap
+                            and _share_inside(-dx, -dy, rays[other], rays[star], longest[star]) <= max_overlap
                         )
                     link = earlier[link]
         if clear:
@@ -119,6 +119,12 @@ def suppress_overlaps(centres: Array, rays: Array, longest: Array, side: int, ma
     return keep
 
 
+@kernel
 def outlines_of(centres: Array, rays: Array) -> Array:
     """The N x RAYS x (x, y) vertices of stars, in double precision so that rounding is the same in any tile."""
-    return np.asarray(centres[:, None, :].astype(np.float64) + rays[:, :, None] * DIRECTIONS)
+    outlines = np.empty((len(rays), RAYS, 2))
+    for star in range(len(rays)):
+        for ray in range(RAYS):
+            for axis in range(2):
+                outlines[star, ray, axis] = np.float64(centres[star, axis]) + rays[star, ray] * DIRECTIONS[ray, axis]
+    return outlines
