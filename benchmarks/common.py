@@ -25,18 +25,18 @@ def parser(description: str | None) -> argparse.ArgumentParser:
     return options
 
 
-def measured(*command: object) -> Usage:
+def measured(*command: object, allowed: Sequence[int] = (0,)) -> Usage:
     """Run a command to its end. Peak memory is as Linux reports it."""
     started = time.perf_counter()
     process = subprocess.Popen([str(part) for part in command], stdout=subprocess.DEVNULL)
     _, status, usage = os.wait4(process.pid, 0)
-    if status:
+    if os.waitstatus_to_exitcode(status) not in allowed:
         raise SystemExit(f"failed: {process.args!r}")
     return Usage(time.perf_counter() - started, usage.ru_maxrss * 1024 / 1e9)
 
 
-def histolink(*arguments: object) -> Usage:
-    return measured(Path(sys.executable).with_name("histolink"), *arguments)
+def histolink(*arguments: object, allowed: Sequence[int] = (0,)) -> Usage:
+    return measured(Path(sys.executable).with_name("histolink"), *arguments, allowed=allowed)
 
 
 def read_csv(path: Path) -> list[dict[str, str]]:

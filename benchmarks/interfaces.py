@@ -60,7 +60,9 @@ class Bench:
         self.show(what, sorted(usages)[repeats // 2], self.out)
 
     def prelabel(self, name: str, *options: object, marker: str = "er") -> Callable[[], Usage]:
-        return lambda: histolink("prelabel", self.work / name, "-o", self.out, "--marker", marker, "-q", *options)
+        """A few of the fields are refused for their colour."""
+        words = "prelabel", self.work / name, "-o", self.out, "--marker", marker, "-q", *options
+        return lambda: histolink(*words, allowed=(0, 1) if name in FIELD_SIZES else (0,))
 
     def command_line(self) -> None:
         for size in _SIDES:

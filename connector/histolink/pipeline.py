@@ -177,7 +177,7 @@ class Analysis:
 
     @property
     def _is_sampled_whole(self) -> bool:
-        return self.view.extent.width * self.view.extent.height < _PATCHES * self._patch_side**2
+        return self.view.extent.width * self.view.extent.height <= _PATCHES * self._patch_side**2
 
     @property
     def _patch_side(self) -> int:

@@ -14,6 +14,7 @@ from typing import Any, TypeVar
 from histolink.cells import Cells
 from histolink.cluster.tasks import ModelName, RemoteSlide, StoredSlide, analyse_tiles
 from histolink.errors import InputError, SlideError, needing
+from histolink.memory import reuse_freed_arrays
 from histolink.parallel import ordered_map
 from histolink.pipeline import Analysis
 from histolink.platforms.folder import source_stamp
@@ -27,7 +28,7 @@ with needing("--scheduler", "cluster"):
 
 _Result = TypeVar("_Result")
 
-_TILES_IN_TASK = 8
+_TILES_IN_TASK = 16
 _FEWEST_AHEAD, _MOST_AHEAD = 8, 512
 """Tasks. A cluster that grows on demand may have no worker until some are waiting."""
 _CONNECT_SECONDS = 15
@@ -36,9 +37,19 @@ _PATIENT_SECONDS = 10
 _log = logging.getLogger(__name__)
 
 
+def _tapering(cores: Sequence[Box], most: int, threads: int) -> Iterator[Sequence[Box]]:
+    """Neighbours share what is decoded for their halos, so tasks are long. Short ones at each end even the load."""
+    start = 0
+    while start < len(cores):
+        size = max(min(most, start // (2 * threads), (len(cores) - start) // (3 * threads)), 1)
+        yield cores[start : start + size]
+        start += size
+
+
 class Cluster:
     def __init__(self, address: str, model: ModelName) -> None:
         self._address, self.model = address, model
+        reuse_freed_arrays()
         self._next_look, self._has_workers = time.monotonic() + _PATIENT_SECONDS, True
         try:
             self._client = self._connect()
@@ -76,9 +87,9 @@ class Cluster:
         return min(max(3 * self.threads, _FEWEST_AHEAD), _MOST_AHEAD)
 
     def _submit(self, function: Callable[..., Any], *arguments: Any) -> Future[Any]:
-        """Its name, which the dashboard shows, says nothing of the slide."""
+        """Its name, which the dashboard shows, says nothing of the slide. Dask queues tasks of one name evenly."""
         with self._connected() as client:
-            future: Future[Any] = client.submit(function, *arguments, key=f"histolink-{uuid.uuid4().hex}")
+            future: Future[Any] = client.submit(function, *arguments, key=f"{function.__name__}-{uuid.uuid4().hex}")
         return future
 
     def _say_if_no_workers(self) -> None:
@@ -115,8 +126,7 @@ class Cluster:
         stored = file and StoredSlide(*file, tuple(source_stamp(file[0])))
         # As a task, and not scattered, it can be made again when a worker dies.
         shared = self._submit(RemoteSlide, analysis.work, self.model, analysis.sampled_colours, stored)
-        size = max(min(_TILES_IN_TASK, len(cores) // ahead), 1) if stored else 1
-        parts = (cores[start : start + size] for start in range(0, len(cores), size))
+        parts = _tapering(cores, _TILES_IN_TASK if stored else 1, max(self.threads, 2))
 
         def with_pixels(part: Sequence[Box]) -> list[tuple[Box, Any]]:
             return [(core, None if stored else analysis.read(analysis.work.box_around(core))) for core in part]

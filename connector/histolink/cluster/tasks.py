@@ -12,6 +12,7 @@ from histolink import __version__
 from histolink.arrays import Array, Pixels
 from histolink.cells import Cells
 from histolink.errors import HistolinkError, InputError, SlideError
+from histolink.memory import reuse_freed_arrays
 from histolink.platforms.folder import source_stamp
 from histolink.segment.engine import Detector, Engine, Survey
 from histolink.segment.loading import load_engine
@@ -48,6 +49,7 @@ class RemoteSlide:
 def _loaded(name: ModelName) -> Engine:
     if name.version != __version__:
         raise InputError(f"a worker has histolink {__version__}, and the client {name.version}")
+    reuse_freed_arrays()
     try:
         engine = load_engine(name.engine, name.model, name.mpp)
     except HistolinkError as error:

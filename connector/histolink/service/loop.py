@@ -6,12 +6,12 @@ from collections import deque
 from contextlib import suppress
 from itertools import chain
 
+from histolink.memory import Memory
 from histolink.results.new_folder import held
 from histolink.service.backlog import Backlog
 from histolink.service.events import log_event
 from histolink.service.feed import Feed
 from histolink.service.journal import NEW, Journal
-from histolink.service.memory import Memory
 from histolink.service.monitor import Monitor
 from histolink.service.output import WatchedFolder
 from histolink.service.settings import WatchSettings

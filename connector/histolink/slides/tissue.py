@@ -79,7 +79,12 @@ class Tissue:
         step = int(np.sqrt(box.width * box.height / 200_000)) + 1
         ys, xs = np.ogrid[box.top : box.bottom : step, box.left : box.right : step]
         shapely.prepare(shape)
-        inside = shapely.contains_xy(shape, (xs + 0.5) * view.scale[0], (ys + 0.5) * view.scale[1])
+        xs, ys = (xs + 0.5) * view.scale[0], (ys + 0.5) * view.scale[1]
+        if shapely.count_coordinates(shape) == 5 and shape.equals(shape.envelope):
+            left, top, right, bottom = shape.bounds
+            inside = (left < xs) & (xs < right) & (top < ys) & (ys < bottom)
+        else:
+            inside = shapely.contains_xy(shape, xs, ys)
         stained = self.stained[window][::step, ::step]
         share = (stained[inside] if inside.any() else stained).mean()
         return float(share * shape.area / view.scale.prod() * self._pixel_mm2)
