@@ -1,7 +1,8 @@
 """Every error that histolink raises on purpose. Messages name the cause and, where there is one, the fix."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from typing import Any
 
 
 class HistolinkError(Exception):
@@ -29,6 +30,12 @@ class MissingExtraError(HistolinkError, ImportError):
 
     def __init__(self, purpose: str, extra: str) -> None:
         super().__init__(f'{purpose} needs the {extra} extra: run pip install ".[{extra}]" in the source folder')
+
+
+def check_format(stored: Mapping[str, Any], newest: int) -> None:
+    """The caller adds which file it was."""
+    if stored["format_version"] > newest:
+        raise ValueError("a newer histolink wrote it")
 
 
 @contextmanager

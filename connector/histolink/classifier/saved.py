@@ -9,7 +9,7 @@ import scipy
 
 from histolink.arrays import Array
 from histolink.classifier.inputs import MEASUREMENTS, SIDE, Inputs
-from histolink.errors import InputError
+from histolink.errors import InputError, check_format
 from histolink.segment.model_folder import digest_of, loading
 from histolink.segment.runtime import Network
 
@@ -38,8 +38,7 @@ class Classifier:
             raise InputError(f"{folder} is not a classifier folder: it has no {SETTINGS}; revalidate --save writes one")
         with loading(folder):
             settings = json.loads((folder / SETTINGS).read_bytes())
-            if settings["format_version"] > FORMAT_VERSION:
-                raise ValueError("a newer histolink wrote it")
+            check_format(settings, FORMAT_VERSION)
             self.classes = tuple(map(str, settings["classes"]))
             self._takes = [model["takes"] for model in settings["models"]]
             files = [folder / model_file(number) for number in range(len(self._takes))]

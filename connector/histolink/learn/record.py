@@ -6,6 +6,7 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
+from histolink.errors import check_format
 from histolink.results.files import write_json
 from histolink.segment.model_folder import FORMAT_VERSION, loading
 
@@ -42,8 +43,7 @@ def read_record(folder: Path) -> Record | None:
         return None
     with loading(folder):
         stored = json.loads((folder / RECORD).read_bytes())
-        if stored["format_version"] > FORMAT_VERSION:
-            raise ValueError("a newer histolink wrote it")
+        check_format(stored, FORMAT_VERSION)
         stored["groups_seen"] = [str(digest) for digest in stored["groups_seen"]]
         return Record(**{name: stored[name] for name in asdict(Record())})
 

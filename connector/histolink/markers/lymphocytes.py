@@ -3,7 +3,6 @@
 import math
 
 import numpy as np
-import scipy
 
 from histolink.arrays import Array, Pixels, kernel
 from histolink.cells import EXCLUDED, areas_and_centres
@@ -11,15 +10,12 @@ from histolink.markers.measure import Colours
 from histolink.markers.nuclear import NOT_BROWN, RED, colour_of, dab_less_leak
 from histolink.markers.reading import Patch, Reading
 from histolink.profile import Profile
-from histolink.segment.engine import Detections
-
-SURE_BOX = 0.5
+from histolink.segment.engine import SURE_BOX, Detections
+from histolink.segment.repeats import CLOSEST_UM, repeats_among
 
 _ACROSS_RIM_UM = np.array([-1.5, -1, -0.5, 0, 0.5, 1])
 _RAYS = 16
 _BROWN = 0.2
-CLOSEST_UM = 5.0
-"""No two lymphocytes' centres are closer than this. Thick brown rings are often outlined twice."""
 _CONTEXT_UM = 14.0
 _LEAST_COUNTERSTAIN = 0.02
 _PURE_DAB, _DENSE_DAB = 1.2, 1.9
@@ -62,17 +58,6 @@ def _is_deposit(patch: Patch, centres: Array, core: Array) -> Array:
         _counterstained_shares(patch.pixels, stains.density_table, blueness, centres, reach) < _LEAST_COUNTERSTAIN
     )
     return np.asarray((hue < _PURE_DAB) | (is_barren & (hue < _DENSE_DAB)))
-
-
-def repeats_among(centres: Array, strength: Array, distance: float) -> list[int]:
-    """The rows that lie too close to a stronger one that stays."""
-    pairs = scipy.spatial.KDTree(centres).query_pairs(distance, output_type="ndarray")
-    pairs = np.take_along_axis(pairs, np.argsort(-strength[pairs], axis=1, kind="stable"), axis=1)
-    dropped: set[int] = set()
-    for stronger, weaker in pairs[np.argsort(-strength[pairs[:, 0]], kind="stable")].tolist():
-        if stronger not in dropped:
-            dropped.add(weaker)
-    return list(dropped)
 
 
 def read(patch: Patch, found: Detections, colours: Colours) -> Reading:

@@ -8,6 +8,9 @@ import numpy as np
 from histolink.arrays import Array, Pixels
 from histolink.cells import VERTICES
 
+SURE_BOX = 0.5
+"""The least of `lymphocyte_scores` that counts."""
+
 
 class Detections(NamedTuple):
     """The nuclei of one tile, in its pixels."""

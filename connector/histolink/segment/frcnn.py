@@ -12,12 +12,12 @@ from safetensors.torch import load_file
 
 from histolink.arrays import Array, Pixels
 from histolink.cells import VERTICES
-from histolink.markers.lymphocytes import CLOSEST_UM, repeats_among
 from histolink.segment.builtin import SHIPPED, BuiltinEngine
 from histolink.segment.engine import Detections, Detector, Survey, Tiling
 from histolink.segment.frcnn_design import FRCNN, stored_design
 from histolink.segment.frcnn_network import STRIDE, Network
 from histolink.segment.model_folder import WEIGHTS, Settings, digest_of, read_settings
+from histolink.segment.repeats import CLOSEST_UM, repeats_among
 from histolink.slides.light import BALANCED_WHITE, balance
 
 _DENSEST_UM2 = 25.0

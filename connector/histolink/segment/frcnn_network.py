@@ -11,7 +11,7 @@ from torchvision.models.detection import FasterRCNN
 from torchvision.models.detection.anchor_utils import AnchorGenerator
 from torchvision.models.detection.image_list import ImageList
 
-from histolink.markers.lymphocytes import SURE_BOX
+from histolink.segment.engine import SURE_BOX
 
 STRIDE = 16
 RATIOS = (1.0, 0.5, 2.0)

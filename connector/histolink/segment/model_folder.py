@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, TypeAlias
 
-from histolink.errors import HistolinkError, InputError
+from histolink.errors import HistolinkError, InputError, check_format
 from histolink.slides.pixel_size import is_believable
 
 FORMAT_VERSION = 1
@@ -35,8 +35,7 @@ def read_settings(folder: Path) -> Settings:
         return {}
     with loading(folder):
         settings: Settings = {"engine": "builtin"} | json.loads((folder / SETTINGS).read_bytes())
-        if settings["format_version"] > FORMAT_VERSION:
-            raise ValueError("a newer histolink wrote it")
+        check_format(settings, FORMAT_VERSION)
         if settings["mpp"] is not None and not is_believable([settings["mpp"]]):
             raise ValueError(f"{settings['mpp']} µm is not a believable pixel size")
         return settings

@@ -4,7 +4,7 @@ import json
 from pathlib import Path
 from typing import Any
 
-from histolink.errors import InputError
+from histolink.errors import InputError, check_format
 from histolink.results.files import FORMAT_VERSION
 
 SUMMARY, EVIDENCE = "revalidation.json", "evidence.npz"
@@ -13,8 +13,7 @@ SUMMARY, EVIDENCE = "revalidation.json", "evidence.npz"
 def read_summary(folder: Path) -> dict[str, Any]:
     try:
         summary: dict[str, Any] = json.loads((folder / SUMMARY).read_bytes())
-        if summary["format_version"] > FORMAT_VERSION:
-            raise ValueError("a newer histolink wrote it")
+        check_format(summary, FORMAT_VERSION)
     except (OSError, ValueError, KeyError, TypeError) as error:
         raise InputError(f"{folder / SUMMARY} cannot be read: {error}") from error
     return summary

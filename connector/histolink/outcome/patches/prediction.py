@@ -15,7 +15,7 @@ from PIL import Image
 from shapely.affinity import translate
 
 from histolink import __version__
-from histolink.errors import InputError, UnsuitableSlideError
+from histolink.errors import InputError, UnsuitableSlideError, check_format
 from histolink.options import AnyPath, as_paths, checked_workers
 from histolink.outcome.patches.grid import Grid
 from histolink.outcome.patches.maps import ClassMap
@@ -191,8 +191,7 @@ def diagnose_predict(
 def proposals_in(folder: Path) -> list[Proposal]:
     try:
         summary = json.loads((folder / SUMMARY).read_bytes())
-        if summary["format_version"] > FORMAT_VERSION:
-            raise ValueError("a newer histolink wrote it")
+        check_format(summary, FORMAT_VERSION)
         listed = [(own["slide"], own["regions_file"], Box(*own["bounds"])) for own in summary["slides"]]
     except (OSError, ValueError, KeyError, TypeError) as error:
         raise InputError(f"{folder / SUMMARY} cannot be read: {error}") from error

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from histolink.errors import InputError
+from histolink.errors import InputError, check_format
 from histolink.outcome.patches.grid import Cut
 from histolink.results.diagnosis_files import NETWORK, SETTINGS
 from histolink.results.files import FORMAT_VERSION, file_digest
@@ -40,8 +40,7 @@ class PatchModel:
             raise InputError(f"{folder} is not a folder that diagnose train wrote: it has no {SETTINGS}")
         with loading(folder):
             settings = json.loads((folder / SETTINGS).read_bytes())
-            if settings["format_version"] > FORMAT_VERSION:
-                raise ValueError("a newer histolink wrote it")
+            check_format(settings, FORMAT_VERSION)
             self.digest = file_digest(folder / NETWORK)
             if self.digest != settings["sha256"]:
                 raise ValueError(f"{NETWORK} is damaged, or another model's")

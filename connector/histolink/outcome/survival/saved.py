@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from histolink.errors import InputError
+from histolink.errors import InputError, check_format
 from histolink.outcome.survival.curves import FOREST, MEMBERS, Fit, check_forest
 from histolink.results.files import FORMAT_VERSION, file_digest, write_json
 from histolink.segment.model_folder import loading
@@ -38,8 +38,7 @@ def load(folder: Path) -> Saved:
         raise InputError(f"{folder} is not a folder that prognose fit wrote: it has no {SUMMARY}")
     with loading(folder), np.load(folder / ARRAYS, allow_pickle=False) as stored:
         summary = json.loads((folder / SUMMARY).read_bytes())
-        if summary["format_version"] > FORMAT_VERSION:
-            raise ValueError("a newer histolink wrote it")
+        check_format(summary, FORMAT_VERSION)
         if summary["sha256"] != file_digest(folder / ARRAYS):
             raise ValueError(f"{ARRAYS} was changed, or is from another fit")
         encoder, *models = (
