@@ -25,15 +25,17 @@ from prometheus_client.parser import text_string_to_metric_families
 
 import histolink
 from cytomine_support import SECOND, nuclei, state
-from histolink import batch, slide_job
+from histolink import batch, pipeline, slide_job
 from histolink.pipeline import Analysis
 from histolink.platforms.cytomine import changes
 from histolink.platforms.qupath.project import write_project
 from histolink.results import folder as result_folder
 from histolink.results.folder import ResultFolder
-from histolink.service import monitor
+from histolink.service import monitor, worker
 from histolink.service.journal import JOURNAL
 from histolink.slides.synthetic import write_pyramid
+from histolink.stopping import Stopped
+from histolink.tile_work import TileWork
 from pathologist import Pathologist, builder, make_project
 from scanners import write_dicom, write_mrxs
 from support import Result, feature, save_field, save_regions, snapshot, until
@@ -314,6 +316,33 @@ def test_a_slide_that_changes_while_it_is_read_gets_no_result_from_that_reading(
     write_keeping_time(inbox / "a.tif", half_of(plain))
     service.wait("slide_done")
     assert (results_seen, len(service.events("slide_changed")), service.events("slide_failed")) == ([False] * 2, 1, [])
+
+
+@pytest.mark.parametrize("change", ["none", "filled in", "filled in between the samples"])
+def test_a_stopped_slide_carries_on_only_from_tiles_of_the_same_files(change, watch, inbox, plain, monkeypatch):
+    # As for a large slide with a gap in the middle and a given white, nothing in the tiles' own fingerprint changes.
+    monkeypatch.setattr(batch, "content_mark", lambda _: "the same ends")
+    monkeypatch.setattr(pipeline, "_FEWEST_JOURNALLED", 2)
+    if change == "filled in between the samples":
+        monkeypatch.setattr(worker, "content_digest", lambda _: "the same samples")
+    analysed, analyse, rows = [], TileWork.analyse, Analysis.rows
+    monkeypatch.setattr(TileWork, "analyse", lambda *given: analysed.append(given[1]) or analyse(*given))
+
+    def stop(_):
+        raise Stopped
+
+    monkeypatch.setattr(Analysis, "rows", stop)
+    write_keeping_time(inbox / "a.tif", plain if change == "none" else half_of(plain))
+    (profile := inbox.parent / "lab.toml").write_text("white = [240, 240, 240]")
+    options = {"marker": "none", "profile": profile, "tile_size": 128, "settle": 0.01}
+    first = watch(inbox, **options)
+    until(first.has_ended)
+    assert len(analysed) == 4
+    monkeypatch.setattr(Analysis, "rows", rows)
+    if change != "none":
+        write_keeping_time(inbox / "a.tif", plain)
+    watch(inbox, **options).wait("slide_done")
+    assert len(analysed) == (4 if change == "none" else 8)
 
 
 def test_a_failing_slide_is_set_aside_untouched_until_it_changes(watch, inbox, drop):

@@ -67,10 +67,13 @@ class WatchedFolder(ResultFolder):
         finally:
             self._reindex(record["key"])
 
+    def drop_tiles(self, key: str) -> None:
+        journal_path(self.path, key).unlink(missing_ok=True)
+
     def distrust(self, key: str) -> None:
         """Keep any run from building on what was found in the slide so far, which its fingerprint cannot tell apart."""
         NucleusCache.load(self.path, key, "", Settings().no_cells()).path.unlink(missing_ok=True)
-        journal_path(self.path, key).unlink(missing_ok=True)
+        self.drop_tiles(key)
         if record := self.record(key):
             write_json(self.path / key / SLIDE, record | {"fingerprint": "", "measured": ""})
             self._reindex(key)

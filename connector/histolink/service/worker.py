@@ -49,6 +49,9 @@ class Worker:
             return None
         if is_replaced := before.content not in ("", content):
             self._results.distrust(key)
+        elif item.files_stamp not in ("", before.files_stamp):
+            # The digest is of samples, and these may be another run's tiles. Dropping them costs only time.
+            self._results.drop_tiles(key)
         afresh = before.afresh or is_replaced
         deaths = 1 + before.deaths * is_same
         entry = Entry(item.place, key, STARTED, item.stamp, item.files_stamp, content, afresh, deaths)
