@@ -134,6 +134,23 @@ def test_a_full_disk_keeps_the_old_result_and_the_next_run_finishes(slides, unbr
     assert outcome(histolink.prelabel(slides, tmp_path, **OPTIONS).output) == unbroken
 
 
+@pytest.mark.parametrize("room", [10, 1000])
+def test_a_full_disk_leaves_no_archive_open_to_complain_later(tmp_path, room):
+    program = f"""
+import pathlib, resource, shapely
+from histolink.results.cache import NucleusCache
+from histolink.settings import Settings
+cache = NucleusCache.load(pathlib.Path(), "slide", "inputs", Settings().no_cells())
+resource.setrlimit(resource.RLIMIT_FSIZE, ({room}, {room}))
+try:
+    cache.extend(shapely.Point(0, 0).buffer(9, quad_segs=1000), cache.cells)
+except OSError:
+    print("refused")
+"""
+    done = subprocess.run([sys.executable, "-c", program], cwd=tmp_path, capture_output=True, text=True, check=False)
+    assert (done.stdout, done.stderr, list(tmp_path.glob("*/*"))) == ("refused\n", "", [])
+
+
 def test_a_read_only_folder_is_refused_untouched(slides, tmp_path, need):
     before = snapshot(histolink.prelabel(slides / "small0.png", tmp_path).output)
     for path in (tmp_path, *tmp_path.rglob("*")):

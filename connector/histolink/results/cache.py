@@ -9,7 +9,8 @@ import numpy as np
 import shapely
 
 from histolink.cells import Cells
-from histolink.results.files import FORMAT_VERSION, replacing
+from histolink.results.archives import write_arrays
+from histolink.results.files import FORMAT_VERSION
 
 
 @dataclass
@@ -45,5 +46,4 @@ class NucleusCache:
             "covered": np.frombuffer(self.covered.wkb, np.uint8),
         }
         self.path.parent.mkdir(exist_ok=True)
-        with replacing(self.path) as draft, draft.open("wb") as file:
-            np.savez(file, allow_pickle=False, **about, **self.cells.to_arrays())
+        write_arrays(self.path, **about, **self.cells.to_arrays())

@@ -16,7 +16,7 @@ from histolink.learn.audit.members import Member, logistic
 from histolink.learn.audit.nuclei import Nuclei
 from histolink.learn.linear import as_linear
 from histolink.meanings import can_both_hold
-from histolink.results.files import replacing
+from histolink.results.archives import write_arrays
 
 STACK = "stack"
 _STACKED = 3
@@ -58,8 +58,7 @@ def cross_validate(
                 return member.fit(inputs()[~is_out], numbered, seed).probabilities(inputs()[is_out])
 
             own = _for_all_classes(labels[~is_out], probabilities.shape[1], int(is_out.sum()), predict)
-            with replacing(path) as draft, draft.open("wb") as file:
-                np.savez(file, probabilities=own, seconds=time.perf_counter() - started)
+            write_arrays(path, probabilities=own, seconds=time.perf_counter() - started)
         with np.load(path) as stored:
             probabilities[is_out], seconds = stored["probabilities"], seconds + float(stored["seconds"])
         tick()

@@ -21,7 +21,8 @@ from histolink.learn.audit.nuclei import Nuclei, content_digest, ordered_classes
 from histolink.options import AnyPath, as_classes
 from histolink.profile import load_profiles
 from histolink.progress import refresh_seconds
-from histolink.results.files import UNFINISHED, replacing, write_json
+from histolink.results.archives import write_arrays
+from histolink.results.files import UNFINISHED, write_json
 from histolink.results.new_folder import held, new_folder
 from histolink.slides.pixel_size import parse_mpp
 
@@ -67,8 +68,7 @@ def _nuclei(dataset: Path, output: Path, identity: dict[str, Any]) -> tuple[Nucl
         if not (output / SUMMARY).exists():
             write_json(output / SUMMARY, identity | {"finished": False})
         path.parent.mkdir(parents=True, exist_ok=True)
-        with replacing(path) as draft, draft.open("wb") as file:
-            np.savez(file, notes=np.array(notes.sentences(), str), **nuclei.to_arrays())
+        write_arrays(path, notes=np.array(notes.sentences(), str), **nuclei.to_arrays())
     with np.load(path) as stored:
         columns = dict(stored)
     sentences = columns.pop("notes").tolist()
@@ -202,7 +202,7 @@ def revalidate(
         draft.rename(output / "flagged")
         places = {name: getattr(nuclei, name) for name in ("names", "ids", "images", "groups", "mpp", "outlines")}
         shares = np.stack([own.probabilities for own in opinions])
-        np.savez(
+        write_arrays(
             output / EVIDENCE,
             **places,
             labels=labels,
