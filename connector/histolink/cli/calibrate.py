@@ -15,4 +15,4 @@ def add_to(commands: Any) -> None:
     parser.add_argument("dataset", metavar="DATASET", help="a dataset folder, or with --scores a result folder")
     parser.add_argument("-o", "--output", required=True, metavar="PROFILE", help="the TOML file to write")
     parser.add_argument("--scores", metavar="TABLE", help="readers' scores of the slides, as for agree")
-    add_analysis_options(parser, can_spread=False)
+    add_analysis_options(parser, for_calibration=True)

@@ -72,7 +72,7 @@ def add_model_mpp(parser: Any) -> None:
     )
 
 
-def add_analysis_options(parser: argparse.ArgumentParser, *, can_spread: bool = True) -> None:
+def add_analysis_options(parser: argparse.ArgumentParser, *, for_calibration: bool = False) -> None:
     """Options that are not given are left out, so that their defaults live in the Python API alone."""
     group = parser.add_argument_group("analysis", argument_default=argparse.SUPPRESS)
     add = group.add_argument
@@ -81,13 +81,13 @@ def add_analysis_options(parser: argparse.ArgumentParser, *, can_spread: bool = 
         metavar="er|pr|ki67|her2|til|none",
         help="what to score; none gives outlines only (default: from the name)",
     )
-    add_mpp(group)
     add("--profile", help="default, published, or a TOML file of settings for each marker")
-    add("--slides-table", metavar="TABLE", help="CSV or xlsx with the columns slide, patient, marker, profile")
     add_model_options(group, "a model folder or file, or the name of a published model")
-    add("--classifier", metavar="FOLDER", help="one from revalidate --save, in place of the thresholds")
-    add("--borderline-only", action="store_true", help="ask the classifier only about nuclei near a threshold")
     add("--tile-size", type=int, metavar="PIXELS", help="changes speed and memory")
     add_workers(group)
-    if can_spread:
+    if not for_calibration:
+        add_mpp(group)
+        add("--slides-table", metavar="TABLE", help="CSV or xlsx with the columns slide, patient, marker, profile")
+        add("--classifier", metavar="FOLDER", help="one from revalidate --save, in place of the thresholds")
+        add("--borderline-only", action="store_true", help="ask the classifier only about nuclei near a threshold")
         add("--scheduler", metavar="ADDRESS", help="run on the workers of this Dask scheduler")
