@@ -21,6 +21,7 @@ from histolink.slides.slide import Box
 from histolink.slides.synthetic import write_pyramid
 from histolink.tile_work import TileWork
 from pathologist import builder, make_project
+from scanners import write_mrxs
 from support import outcome, save_field, snapshot, tissue
 
 OPTIONS = {"marker": "er", "tile_size": 128}
@@ -188,3 +189,15 @@ def test_a_damaged_journal_gives_only_whole_tiles_and_takes_new_ones(tmp_path_fa
                 whole[:at] + data.draw(st.binary(max_size=50)) + whole[at + data.draw(st.integers(0, 9999)) :]
             )
     assert path.read_bytes() == whole
+
+
+def test_a_sync_notices_new_data_behind_an_unchanged_mrxs_file(tmp_path):
+    def scan(name, spacing_um):
+        pixels = tissue(np.ones((512, 512), bool), spacing_um=spacing_um).pixels()
+        return write_mrxs(tmp_path / name, pixels, np.ones((2, 2), bool), 0.5, levels=2)
+
+    person = make_project(tmp_path / "project", builder(scan("case.mrxs", 30), (512, 512)))
+    person.draw("all of it", shapely.box(0, 0, 512, 512))
+    before = histolink.qupath_sync(person.project).scores[-1]["cells"]
+    shutil.copytree(scan("other.mrxs", 15).with_suffix(""), tmp_path / "case", dirs_exist_ok=True)
+    assert histolink.qupath_sync(person.project).scores[-1]["cells"] > 2 * before

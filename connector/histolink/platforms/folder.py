@@ -88,12 +88,14 @@ def source_stamp(slide: Path) -> list[tuple[str, int, int]]:
 def content_mark(slide: Path) -> str:
     """Recognises a slide that has moved, by its name, size and both ends, without reading gigabytes."""
     mark = hashlib.sha256(os.fsencode(slide.name))
-    # A slide that cannot be read is reported when its turn comes.
-    with suppress(OSError), slide.open("rb") as file:
-        size = file.seek(0, os.SEEK_END)
-        for start in (0, max(size - _MARKED_BYTES, 0)):
-            file.seek(start)
-            mark.update(b"%d" % size + file.read(_MARKED_BYTES))
+    # The .mrxs file itself is only a preview.
+    for part in [slide, *(sorted(slide.with_suffix("").glob("Data*.dat")) if slide.suffix.lower() == ".mrxs" else ())]:
+        # A slide that cannot be read is reported when its turn comes.
+        with suppress(OSError), part.open("rb") as file:
+            size = file.seek(0, os.SEEK_END)
+            for start in (0, max(size - _MARKED_BYTES, 0)):
+                file.seek(start)
+                mark.update(b"%d" % size + file.read(_MARKED_BYTES))
     return mark.hexdigest()
 
 
