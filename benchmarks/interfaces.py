@@ -9,6 +9,7 @@ import time
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import shapely
@@ -153,7 +154,8 @@ class Bench:
 
     def dask(self) -> None:
         options = {"threads_per_worker": 1, "host": "127.0.0.1", "dashboard_address": None}
-        with LocalCluster(n_workers=default_workers(), **options) as cluster:
+        # Starting the workers limits every later child process to one thread.
+        with mock.patch.dict(os.environ), LocalCluster(n_workers=default_workers(), **options) as cluster:
             spread = "--scheduler", cluster.scheduler_address
             for size in _SIDES:
                 run = self.prelabel(f"{size}.tif", "--all-tumour", *spread)

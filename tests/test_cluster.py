@@ -8,6 +8,7 @@ import signal
 import socket
 import time
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import numpy as np
 import psutil
@@ -25,6 +26,13 @@ from pathologist import builder, make_project
 from support import feature, outcome, save_field, save_regions, tissue, until
 
 OPTIONS = {"marker": "er", "tile_size": 128}
+
+
+@pytest.fixture(scope="module", autouse=True)
+def own_environment():
+    """Starting Dask's workers limits every later child process to one thread."""
+    with mock.patch.dict(os.environ):
+        yield
 
 
 @pytest.fixture(scope="module")

@@ -1,5 +1,6 @@
 """Training the built-in engine, and the loop of corrections on both platforms."""
 
+import filecmp
 import json
 import signal
 import subprocess
@@ -96,8 +97,7 @@ def test_a_killed_run_carries_on_to_the_same_weights(tmp_path, command):
     assert not (tmp_path / "killed" / "model.json").exists()
     assert "Carrying on from step" in command(*options, tmp_path / "killed").out
     command(*options, tmp_path / "whole")
-    killed, whole = ((tmp_path / name / "weights.safetensors").read_bytes() for name in ("killed", "whole"))
-    assert killed == whole
+    assert filecmp.cmp(*(tmp_path / name / "weights.safetensors" for name in ("killed", "whole")), shallow=False)
 
 
 def test_the_time_budget_ends_training(tmp_path):
