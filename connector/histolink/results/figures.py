@@ -53,10 +53,11 @@ class Canvas(NamedTuple):
     corner: Sequence[int]
     pixels: Sequence[int]
     size_um: Sequence[float]
+    thumbnail_side: int = _THUMBNAIL
 
     @property
     def thumbnail_size(self) -> Array:
-        return np.asarray(np.maximum(np.array(self.size_um) * _THUMBNAIL / max(self.size_um), 1).astype(int))
+        return np.asarray(np.maximum(np.array(self.size_um) * self.thumbnail_side / max(self.size_um), 1).astype(int))
 
     def fractions(self, points: Array) -> Array:
         """Level-0 points as shares of the slide's width and height."""
@@ -156,12 +157,18 @@ class Figures:
 
     def __init__(self, analysis: Analysis) -> None:
         self._analysis, view, pixels = analysis, analysis.overview.view, analysis.overview.pixels.shape[1::-1]
-        self._canvas = Canvas(view.scale.tolist(), view.extent[:2], pixels, (view.mpp * pixels).tolist())
+        side = max(analysis.view.extent.width, analysis.view.extent.height)
+        self._canvas = Canvas(
+            view.scale.tolist(),
+            view.extent[:2],
+            pixels,
+            (view.mpp * pixels).tolist(),
+            min(max(side, _FIELD), _THUMBNAIL),
+        )
         self._painter = Painter(self._canvas, analysis.settings.marker, analysis.settings.profile)
         self._fields: list[_Field] = []
         self._seen = 0
-        is_small = max(analysis.view.extent.width, analysis.view.extent.height) <= 2 * _THUMBNAIL
-        self._shows_one_field = is_small and analysis.settings.kind is not MEMBRANE
+        self._shows_one_field = side <= 2 * _THUMBNAIL and analysis.settings.kind is not MEMBRANE
 
     def add(self, batch: Batch) -> None:
         cells, view = batch.cells, self._analysis.view
