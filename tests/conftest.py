@@ -13,8 +13,8 @@ from playwright.sync_api import sync_playwright
 from histolink.cli import main
 from support import Result, save_field, tissue
 
-# Two test processes share the cores, and threads that spin while they wait would starve the other one.
-os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+# Two test processes share the cores. Training gives the same weights only on the same number of threads.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
 pytest_plugins = ["cytomine_support"]
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")

@@ -19,8 +19,11 @@ import histolink
 from histolink.agreement.matching import match_outlines, match_points
 from histolink.painting import painted
 from histolink.segment.builtin import SHIPPED
+from histolink.segment.engine import Survey
 from histolink.segment.masks import detections_of
+from histolink.segment.percentiles import Percentiles
 from histolink.segment.polygon_overlap import shared_area, without_overlaps
+from histolink.segment.runtime import Network
 from histolink.segment.seams import SLACK, Seams
 from histolink.slides.slide import Box
 from histolink.slides.synthetic import write_pyramid
@@ -38,7 +41,9 @@ def shapes(result):
 
 @pytest.fixture(scope="module")
 def lessons():
-    return [tissue(np.ones((128, 128), bool), seed=seed, spacing_um=13 + seed) for seed in range(8)]
+    """Two are half glass, of which a model would otherwise know nothing."""
+    masks = [np.tile(np.arange(128) < (64 if seed in (2, 3) else 128), (128, 1)) for seed in range(8)]
+    return [tissue(mask, seed=seed, spacing_um=13 + seed) for seed, mask in enumerate(masks)]
 
 
 @pytest.fixture(scope="module")
@@ -359,3 +364,29 @@ def test_seams_keep_each_nucleus_once_when_tiles_disagree(seed):
         offered = np.flatnonzero(core.grown(SLACK).holds(seen))
         kept += offered[seams.first_seen(core, seen[offered], np.full(len(offered), 6))].tolist()
     assert sorted(kept) == list(range(len(centres)))
+
+
+@pytest.mark.parametrize("channels", [1, 3])
+@pytest.mark.parametrize("count", [2, 7, 1000])
+def test_counted_percentiles_are_numpys(channels, count):
+    pixels = np.random.default_rng(count).integers(0, 60, (1, count, 3), np.uint8)
+    pixels[0, 0] += 190
+    planes = pixels if channels == 3 else pixels.mean(axis=-1, keepdims=True)
+    low, high = np.percentile(planes[0], [1, 99.95], axis=0)
+    normalise = Percentiles(1, 99.95, channels, False).normaliser(Survey(np.full(3, 255.0), 0.5, lambda: pixels[0]))
+    assert normalise(pixels) == pytest.approx((planes - low) / (high - low), abs=1e-5)
+
+
+@pytest.mark.parametrize("shape", [{"unet_pool": (2, 4), "grid": (1, 2)}, {"unet_batch_norm": True, "n_classes": 2}])
+def test_other_stardist_designs_export_to_the_same_maps(shape, tmp_path, capfd):
+    from stardist.models import Config2D, StarDist2D
+
+    model = StarDist2D(Config2D(unet_n_depth=2, unet_n_filter_base=16, **shape), "own", str(tmp_path))
+    model.keras_model.save_weights(str(model.logdir / "weights_best.h5"))
+    exported = histolink.export(model.logdir, tmp_path / "exported", model_mpp=0.5)
+    picture = np.random.default_rng(0).random((64, 96, 1), np.float32)
+    capfd.readouterr()
+    maps = Network(exported / "network.onnx", picture, 1)(picture)
+    assert not capfd.readouterr().err
+    for ours, theirs in zip(maps, model.keras_model([picture[None]]), strict=False):
+        assert ours == pytest.approx(theirs.numpy()[0], abs=1e-4)

@@ -3,6 +3,7 @@
 import numpy as np
 
 from histolink.arrays import Array, kernel
+from histolink.cells import areas_and_centres
 
 _BUCKET = 32
 
@@ -13,18 +14,30 @@ def shared_area(first: Array, second: Array) -> float:
     total = 0.0
     for one in range(len(first)):
         ax, ay, bx, by = first[one - 1, 0], first[one - 1, 1], first[one, 0], first[one, 1]
+        if ax == bx:
+            continue
+        slope = (by - ay) / (bx - ax)
         for other in range(len(second)):
             cx, cy, dx, dy = second[other - 1, 0], second[other - 1, 1], second[other, 0], second[other, 1]
             left, right = max(min(ax, bx), min(cx, dx)), min(max(ax, bx), max(cx, dx))
             if left >= right:
                 continue
-            slope, other_slope = (by - ay) / (bx - ax), (dy - cy) / (dx - cx)
+            other_slope = (dy - cy) / (dx - cx)
             start, end = ay + slope * (left - ax), ay + slope * (right - ax)
             # How far the first edge is above the second at each end, and on average where it is above at all.
             lead, lag = start - cy - other_slope * (left - cx), end - cy - other_slope * (right - cx)
             excess = max(lead + lag, 0.0) / 2 if lead * lag >= 0 else max(lead, lag) ** 2 / (2 * abs(lead - lag))
             total += ((start + end) / 2 - excess) * (right - left) * (1 if (bx > ax) == (dx > cx) else -1)
     return total
+
+
+@kernel
+def _boxes(polygons: Array) -> Array:
+    boxes = np.empty((len(polygons), 4))
+    for own, polygon in enumerate(polygons):
+        for axis in range(2):
+            boxes[own, axis], boxes[own, axis + 2] = polygon[:, axis].min(), polygon[:, axis].max()
+    return boxes
 
 
 @kernel
@@ -61,7 +74,5 @@ def without_overlaps(polygons: Array, side: int, max_overlap: float) -> Array:
         return np.zeros(0, bool)
     # The package clips polygons on whole coordinates.
     polygons = np.trunc(polygons).astype(np.float64)
-    x, y = np.ascontiguousarray(polygons.transpose(2, 0, 1))
-    areas = abs((x * np.roll(y, -1, axis=1) - y * np.roll(x, -1, axis=1)).sum(axis=1)) / 2
-    boxes = np.column_stack([x.min(axis=1), y.min(axis=1), x.max(axis=1), y.max(axis=1)])
+    areas, boxes = areas_and_centres(polygons)[0], _boxes(polygons)
     return _keep(polygons, areas, boxes, (boxes.clip(0, side) // _BUCKET).astype(np.int64), max_overlap)

@@ -85,8 +85,8 @@ def _check_thresholds(folder: Path) -> None:
 def _polygons(points: Array, rays: Array) -> Array:
     """Around the whole coordinates that the package gives to pixel centres, in its single precision."""
     angles = np.arange(rays.shape[1], dtype=np.float32) * np.float32(2 * math.pi / rays.shape[1])
-    directions = np.column_stack([np.cos(angles), np.sin(angles)])
-    return np.asarray(points[:, None].astype(np.float32) + rays[..., None] * directions)
+    x, y = points.T[..., None].astype(np.float32)
+    return np.stack([x + rays * np.cos(angles), y + rays * np.sin(angles)], axis=-1)
 
 
 class _StarDist(ABC):
@@ -150,10 +150,15 @@ class StarDistEngine(_StarDist):
         super().__init__({"mpp": settings["mpp"], "invert": bool(settings.get("invert"))} | own)
         self.digest = digest_of(self.settings, folder / CONFIG, *weights)
         self.device = "GPU" if tensorflow.config.list_physical_devices("GPU") else "CPU"
-        # Traced once for all sizes. Keras' own `predict` costs more to set up than a small tile to run.
-        picture = tensorflow.TensorSpec([1, None, None, config.n_channel_in], name="picture")
-        self.function = tensorflow.function(lambda batch: self.model.keras_model([batch])[:2], [picture])
-        self._traced, self._lock = self.function.get_concrete_function(), threading.Lock()
+        self._traced = self.function_of(self.model.keras_model).get_concrete_function()
+        self._lock = threading.Lock()
+
+    def function_of(self, network: Any) -> Any:
+        """Traced once for all sizes. Keras' own `predict` costs more to set up than a small tile to run."""
+        import tensorflow
+
+        picture = tensorflow.TensorSpec([1, None, None, self.percentiles.channels], name="picture")
+        return tensorflow.function(lambda batch: network([batch])[:2], [picture])
 
     def _predict(self, picture: Array) -> list[Array]:
         with self._lock:
