@@ -101,6 +101,20 @@ def test_a_killed_worker_changes_nothing(client, address, slides, local, tmp_pat
     assert outcome(tmp_path) == {key: own for key, own in local.items() if key == (given or key)}
 
 
+def test_results_that_are_slow_to_arrive_do_arrive(address):
+    def slow_to_send(number):
+        class Slow:
+            def __reduce__(self):
+                time.sleep(0.4)
+                return int, (number,)
+
+        return Slow()
+
+    cluster = connection.Cluster(address, None)
+    with ThreadPoolExecutor(4) as pool:
+        assert list(pool.map(lambda number: cluster.run(slow_to_send, number), range(6))) == list(range(6))
+
+
 def test_a_qupath_sync_gives_the_local_nuclei(address, slides, tmp_path):
     people = [make_project(tmp_path / name, builder(slides / "large.tif", (2048, 2048))) for name in "ab"]
     for person, scheduler in zip(people, (address, None), strict=True):

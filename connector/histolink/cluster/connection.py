@@ -102,13 +102,13 @@ class Cluster:
 
     def _result(self, future: Future[Any]) -> Any:
         with self._connected():
-            while True:
-                with suppress(TimeoutError):
-                    return future.result(0.5)
-                if future.done():
-                    return future.result()
+            # Only the wait has a time limit: one that cuts a transfer short breaks the client's next transfers too.
+            while not future.done():
                 checkpoint()
                 self._say_if_no_workers()
+                with suppress(TimeoutError):
+                    future.exception(0.5)
+            return future.result()
 
     def run(self, function: Callable[..., _Result], *arguments: Any) -> _Result:
         future = self._submit(function, *arguments)
