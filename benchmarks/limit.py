@@ -5,7 +5,9 @@ import pstats
 import tempfile
 import time
 import timeit
+from contextlib import nullcontext
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import onnxruntime
@@ -15,6 +17,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import histolink
 from histolink.learn.builtin_network import StarNet
+from histolink.results import slide_files
 from histolink.slides.opening import open_slide
 from histolink.slides.view import View
 
@@ -65,8 +68,10 @@ def limits(path: Path) -> None:
     network = each * view.extent.width * view.extent.height / rate
     print(f"limit: {each:,.0f} operations a pixel at {rate / 1e9:.0f} billion a second take {network:.2f} s")
     print(f"... and decoding each tile once {decoding:.2f} s")
+    # The profiler sees one thread.
+    in_turn = mock.patch.object(slide_files, "in_background", lambda: nullcontext(lambda step: step()))
     for _ in range(2):
-        with tempfile.TemporaryDirectory(dir=path.parent) as out, cProfile.Profile() as profile:
+        with in_turn, tempfile.TemporaryDirectory(dir=path.parent) as out, cProfile.Profile() as profile:
             histolink.prelabel(path, out, marker="er", all_tumour=True, workers=1)
     stats = pstats.Stats(profile)
     print(f"a warm run on one core: {stats.total_tt:.2f} s")
