@@ -111,8 +111,13 @@ def test_results_that_are_slow_to_arrive_do_arrive(address):
         return Slow()
 
     cluster = connection.Cluster(address, None)
-    with ThreadPoolExecutor(4) as pool:
-        assert list(pool.map(lambda number: cluster.run(slow_to_send, number), range(6))) == list(range(6))
+    # More at once than the client transfers, so that some have to queue.
+    with cluster._client, ThreadPoolExecutor(16) as pool:
+        runs = []
+        for number in range(16):
+            runs.append(pool.submit(cluster.run, slow_to_send, number))
+            time.sleep(0.05)
+        assert [run.result() for run in runs] == list(range(16))
 
 
 def test_a_qupath_sync_gives_the_local_nuclei(address, slides, tmp_path):
