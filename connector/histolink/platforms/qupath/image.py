@@ -340,7 +340,8 @@ class Image:
         """None if the image is already so. `rows` are the scores of the plan's zones."""
         zones = plan.zoning.zones
         parents = np.array([self.rows[zone.region.id] for zone in zones], int)[outcome.add_zones]
-        order = np.argsort(parents, kind="stable")
+        # A whole slide's outlines are hundreds of megabytes, and usually in order already.
+        order = slice(None) if (np.diff(parents) >= 0).all() else np.argsort(parents, kind="stable")
         add = outcome.add
         readings = {name: add.measurements[name][order] for name in READINGS if name in add.measurements}
         changes = Changes(

@@ -163,5 +163,5 @@ class Composer:
 
     def finish(self) -> scan.Stream:
         """All that was written."""
-        self._pieces = [b"".join(map(memoryview, self._pieces))]  # type: ignore[arg-type]
+        self._pieces = [np.concatenate([np.frombuffer(piece, np.uint8) for piece in self._pieces])]
         return scan.scan(self._pieces[0])
