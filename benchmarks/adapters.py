@@ -1,4 +1,7 @@
-"""Each adapter against its package called directly, on one real field: the same nuclei, and at what speed."""
+"""Each adapter against its package called directly, on one real field: the same nuclei, and at what speed.
+
+It needs Cellpose 3.
+"""
 
 import statistics
 import tempfile

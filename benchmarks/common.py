@@ -36,7 +36,7 @@ def measured(*command: object, allowed: Sequence[int] = (0,)) -> Usage:
 
 
 def histolink(*arguments: object, allowed: Sequence[int] = (0,)) -> Usage:
-    return measured(Path(sys.executable).with_name("histolink"), *arguments, allowed=allowed)
+    return measured(sys.executable, "-m", "histolink", *arguments, allowed=allowed)
 
 
 def read_csv(path: Path) -> list[dict[str, str]]:

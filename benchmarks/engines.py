@@ -1,6 +1,6 @@
 """Trains every engine from scratch on the same fields for the same time, and prints them side by side.
 
-Run it on an idle machine. It carries on where it stopped.
+Run it on an idle machine, with Cellpose 3. It carries on where it stopped.
 """
 
 import os

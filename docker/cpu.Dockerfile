@@ -1,5 +1,5 @@
 # Runs as a Cytomine task when given no arguments, and as a job when given a job's.
-FROM python:3.11-slim-bookworm AS build
+FROM python:3.14-slim AS build
 WORKDIR /source
 COPY pyproject.toml README.md LICENSE ./
 COPY connector connector
@@ -7,7 +7,7 @@ COPY apps/entrypoint.py apps/
 COPY docker/install.sh docker/
 RUN sh docker/install.sh /opt/histolink cpu
 
-FROM python:3.11-slim-bookworm
+FROM python:3.14-slim
 COPY --from=build /opt/histolink /opt/histolink
 # Singularity mounts the image read-only, so compiled loops go to the temporary folder.
 ENV PATH=/opt/histolink/bin:$PATH NUMBA_CACHE_DIR=/tmp/histolink-numba

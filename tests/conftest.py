@@ -53,7 +53,7 @@ def page(browser):
         yield context.new_page()
 
 
-@pytest.fixture
+@pytest.fixture(scope="session")
 def installed_apart(request, need):
     """Installs packages that cannot live beside ours, and gives the environment of a process that sees them."""
 

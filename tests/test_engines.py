@@ -39,6 +39,14 @@ def shapes(result):
     return shapely.from_wkb(result.cells["geometry"])
 
 
+@pytest.fixture(scope="module", autouse=True)
+def cellpose_3(installed_apart):
+    """This process gets the version that can be trained on a CPU. Its children get the extra's."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.syspath_prepend(installed_apart("--no-deps", "cellpose==3.1.1.3")["PYTHONPATH"])
+        yield
+
+
 @pytest.fixture(scope="module")
 def lessons():
     """Two are half glass, of which a model would otherwise know nothing."""
@@ -226,7 +234,7 @@ def test_published_cellpose_models_load_by_name(cellpose_file, mixed, tmp_path, 
     assert json.loads((result.folder / "run.json").read_bytes())["model"]["mpp"] == 0.5
 
 
-def test_cellpose_4_runs_and_trains_through_the_adapter(installed_apart, cellpose_file, lessons, tmp_path):
+def test_cellpose_4_runs_and_trains_through_the_adapter(cellpose_file, lessons, tmp_path):
     """The real package and encoder class, at a toy size with random weights."""
     script = """
         import sys, histolink, numpy, pytest, segment_anything, torch
@@ -247,13 +255,12 @@ def test_cellpose_4_runs_and_trains_through_the_adapter(installed_apart, cellpos
         assert numpy.corrcoef(ours.logits.ravel(), theirs[1][2].ravel())[0, 1] > 0.999
         histolink.train(data, f"{out}/tuned", model=f"{out}/sam", steps=2, hold_out=0)
         assert histolink.prelabel(f"{data}/images/field0.png", f"{out}/results", model=f"{out}/tuned").done
-        with pytest.raises(histolink.InputError, match="versions 3 and 4"):
+        with pytest.raises(histolink.InputError, match="for version 3, run pip"):
             load_engine("cellpose", old)
     """
     dataset = save_dataset(tmp_path / "data", [(lessons[0], None)])
-    environment = installed_apart("--no-deps", "cellpose==4.2.1.1", "segment-anything==1.0")
     command = [sys.executable, "-c", textwrap.dedent(script), cellpose_file, dataset, tmp_path]
-    subprocess.run(command, env=environment, check=True)
+    subprocess.run(command, check=True)
 
 
 class _Runs:

@@ -13,7 +13,7 @@ from histolink.errors import InputError
 from histolink.learn.batches import UNLABELLED, Batches, change_intensity
 from histolink.learn.torch_trainer import TorchTrainer, frozen_copy, mean_where
 from histolink.learn.trainer import Course, ramp
-from histolink.segment.cellpose import IS_SAM, WEIGHTS, CellposeEngine, percentiles_for
+from histolink.segment.cellpose import GET_VERSION_3, IS_SAM, WEIGHTS, CellposeEngine, percentiles_for
 from histolink.segment.model_folder import loading, write_settings
 
 _BATCH, _SIDE = (2, 256) if IS_SAM else (4, 128)
@@ -26,7 +26,7 @@ def _untrained() -> nn.Module:
     from cellpose import models
 
     if IS_SAM:
-        raise InputError("Cellpose-SAM cannot be trained from scratch; version 3 can")
+        raise InputError(f"Cellpose-SAM cannot be trained from scratch; {GET_VERSION_3}")
     network: nn.Module = models.CellposeModel(nchan=3, mkldnn=False).net
     return network
 

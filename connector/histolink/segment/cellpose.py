@@ -23,7 +23,9 @@ with needing("Cellpose", "cellpose"):
 WEIGHTS = "cellpose.pt"
 IS_SAM = not cellpose.version.startswith("3.")
 DEFAULT = "cpsam" if IS_SAM else "nuclei"
+GET_VERSION_3 = 'for version 3, run pip install --no-deps "cellpose<4"'
 
+_OTHER_VERSION = GET_VERSION_3 if IS_SAM else "for version 4, run pip install -U cellpose"
 _FILE_NAMES = {"nuclei": "nucleitorch_0", "cyto": "cytotorch_0", "cyto2": "cyto2torch_0"}
 
 _log = logging.getLogger(__name__)
@@ -44,7 +46,9 @@ def published(name: str) -> tuple[Path, Settings]:
         return Path(models.MODEL_DIR, name), {}
     if name not in models.MODEL_NAMES:
         names = ", ".join(models.MODEL_NAMES)
-        raise InputError(f"{name} is neither a file nor one of Cellpose {cellpose.version}'s models: {names}")
+        raise InputError(
+            f"{name} is neither a file nor one of Cellpose {cellpose.version}'s models ({names}); {_OTHER_VERSION}"
+        )
     file_name, https_context = _FILE_NAMES.get(name, name), ssl._create_default_https_context
     try:
         return Path(models.cache_model_path(file_name)), published_settings(file_name) or {}
@@ -63,7 +67,7 @@ def _numbers_in(path: Path) -> dict[str, torch.Tensor]:
     except pickle.UnpicklingError as error:
         raise ValueError("it is not a file of weights alone, and code in a model is never run") from error
     if ("W2" in weights) != IS_SAM:
-        raise ValueError(f"it is not a model for Cellpose {cellpose.version}; versions 3 and 4 each need their own")
+        raise ValueError(f"it is not a model for Cellpose {cellpose.version}; {_OTHER_VERSION}")
     # Such a network runs, and finds nothing.
     if not all(tensor.isfinite().all() for tensor in weights.values()):
         raise ValueError("some of its weights are not numbers")
@@ -95,7 +99,7 @@ class CellposeEngine:
         if missing := {name for name in self.model.net.state_dict().keys() - weights.keys() if "diam" not in name}:
             raise ValueError(f"it lacks the weights {min(missing)}")
         if IS_SAM and device.type == "cpu":
-            _log.warning("Cellpose-SAM is made for a GPU, and none was found; version 3 is practical on a CPU")
+            _log.warning("Cellpose-SAM is very slow without a GPU, and none was found; %s", GET_VERSION_3)
         self.model.net.to(memory_format=torch.channels_last)
         self.mpp: float | None = settings["mpp"]
         self.percentiles = percentiles_for(channels, settings)
