@@ -4,16 +4,14 @@ import logging
 from collections.abc import Callable
 from functools import cache, partial
 from threading import Thread
-from typing import Any, TypeAlias, TypeVar, cast
+from typing import Any, cast
 
 import numba
 from numpy.typing import NDArray
 
-Array: TypeAlias = NDArray[Any]
-Pixels: TypeAlias = NDArray[Any]
+type Array = NDArray[Any]
+type Pixels = NDArray[Any]
 """Height x width x RGB, 8 bits a channel."""
-
-_Function = TypeVar("_Function", bound=Callable[..., Any])
 
 
 @cache
@@ -23,14 +21,14 @@ def _warn_uncached() -> None:
     )
 
 
-def kernel(function: _Function) -> _Function:
+def kernel[Function: Callable[..., Any]](function: Function) -> Function:
     """Compile a loop on first use and keep it on disk. It releases the GIL, so tiles run in parallel."""
     compiler = partial(numba.njit, nogil=True, error_model="numpy")
     try:
-        return cast(_Function, compiler(cache=True)(function))
+        return cast(Function, compiler(cache=True)(function))
     except RuntimeError:  # Neither the package nor the home folder is writable, as in many containers.
         _warn_uncached()
-        return cast(_Function, compiler()(function))
+        return cast(Function, compiler()(function))
 
 
 @kernel

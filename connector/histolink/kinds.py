@@ -1,9 +1,9 @@
 """The kinds of marker: what each measures in a cell, and what it calls its four classes."""
 
 from collections.abc import Collection
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple
 
-Colour: TypeAlias = tuple[int, int, int]
+type Colour = tuple[int, int, int]
 
 _BLUE, _GREEN, _YELLOW, _RED = (40, 90, 255), (0, 190, 70), (255, 205, 0), (235, 20, 20)
 _LIME = (60, 235, 40)

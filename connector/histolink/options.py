@@ -4,7 +4,7 @@ import os
 import platform
 from collections.abc import Collection, Iterable, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeAlias, TypedDict, Unpack
+from typing import TYPE_CHECKING, Any, TypedDict, Unpack
 
 import numpy as np
 import onnxruntime
@@ -26,7 +26,7 @@ from histolink.slides.tiling import check_tile
 if TYPE_CHECKING:
     from histolink.cluster.connection import Cluster
 
-AnyPath: TypeAlias = str | os.PathLike[str]
+type AnyPath = str | os.PathLike[str]
 
 
 class AnalysisOptions(TypedDict, total=False):

@@ -6,12 +6,8 @@ from collections.abc import Callable, Generator, Iterable, Iterator, Sized
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from threading import Event
-from typing import TypeVar
 
 from histolink.stopping import Pulse, checkpoint
-
-_Item = TypeVar("_Item")
-_Result = TypeVar("_Result")
 
 _MOST_WORKERS = 8
 _MOST_WAITING = 8
@@ -23,9 +19,9 @@ def default_workers() -> int:
     return min(cores, _MOST_WORKERS)
 
 
-def ordered_map(
-    function: Callable[[_Item], _Result], items: Iterable[_Item], workers: int
-) -> Generator[_Result, None, None]:
+def ordered_map[T, Result](
+    function: Callable[[T], Result], items: Iterable[T], workers: int
+) -> Generator[Result, None, None]:
     """Like `map`, on threads that run only a little ahead of the consumer, so results never pile up."""
     if workers == 1 or (isinstance(items, Sized) and len(items) == 1):
         for item in items:
@@ -33,9 +29,9 @@ def ordered_map(
             yield function(item)
         return
     pool, abandoned = ThreadPoolExecutor(workers), Event()
-    pending: deque[Future[_Result]] = deque()
+    pending: deque[Future[Result]] = deque()
 
-    def until_abandoned(item: _Item) -> _Result:
+    def until_abandoned(item: T) -> Result:
         with Pulse(abandoned).heeded():
             return function(item)
 

@@ -7,7 +7,7 @@ from collections.abc import Generator, Sequence
 from contextlib import closing
 from functools import cached_property
 from pathlib import Path
-from typing import NamedTuple, Protocol, TypeAlias
+from typing import NamedTuple, Protocol
 
 import numpy as np
 import shapely
@@ -63,7 +63,7 @@ def checked_rows(tally: Tally, profile: Profile) -> list[Row]:
     return tally.rows()
 
 
-Tiles: TypeAlias = Generator[tuple[Box, Cells], None, None]
+type Tiles = Generator[tuple[Box, Cells], None, None]
 
 
 class Batch(NamedTuple):

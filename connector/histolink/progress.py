@@ -2,11 +2,9 @@
 
 import sys
 from collections.abc import Iterable, Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 from tqdm import tqdm
-
-_Item = TypeVar("_Item")
 
 
 def refresh_seconds() -> float:
@@ -30,9 +28,7 @@ def area_bar(label: str | None, pixels: int, pixel_mm2: float) -> Any:
     )
 
 
-def counted(items: Sequence[_Item], unit: str, *, shown: bool) -> Iterable[_Item]:
+def counted[T](items: Sequence[T], unit: str, *, shown: bool) -> Iterable[T]:
     """On a terminal only: a log has lines of its own."""
-    bar: Iterable[_Item] = tqdm(
-        items, f"{unit}s", unit=unit, leave=False, disable=None if shown and items[1:] else True
-    )
+    bar: Iterable[T] = tqdm(items, f"{unit}s", unit=unit, leave=False, disable=None if shown and items[1:] else True)
     return bar

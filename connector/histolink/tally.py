@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict, replace
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 
@@ -22,7 +22,7 @@ from histolink.profile import Profile
 from histolink.regions import Zone
 from histolink.score import Score, score_counts, score_lymphocytes, with_her2_call
 
-Row: TypeAlias = dict[str, Any]
+type Row = dict[str, Any]
 
 _BLURRED_BELOW = 0.325
 _BROWN_AROUND, _BLURRED, _BROWN, _FOREIGN, _OTHER_CELL, _BY_READER, _RED = range(EXCLUDED + 1, EXCLUDED + 8)

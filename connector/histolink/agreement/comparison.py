@@ -3,7 +3,7 @@
 import itertools
 import operator
 from functools import cached_property
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 
@@ -13,7 +13,7 @@ from histolink.agreement.intervals import Bootstrap, Estimate
 from histolink.agreement.measures import CONTINUOUS, NOMINAL
 from histolink.arrays import Array
 
-Statistics: TypeAlias = dict[str, Any]
+type Statistics = dict[str, Any]
 
 _CUT_OFFS = {
     ("er", "percent_positive"): ("from_1", "over_10"),
@@ -117,7 +117,8 @@ class Comparison:
 
     def readers(self) -> Statistics:
         """Among themselves. Of exactly two, the first stands as the reference."""
-        readings, sample, found = self.panel.readings, self._sample, Statistics()
+        readings, sample = self.panel.readings, self._sample
+        found: Statistics = {}
         if readings.shape[1] < 2:
             return {}
         if readings.shape[1] == 2:

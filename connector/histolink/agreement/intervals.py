@@ -4,7 +4,7 @@ Every statistic is a function of sums over cases, so one matrix product gives al
 """
 
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple
 
 import numpy as np
 from scipy import sparse, special
@@ -12,7 +12,7 @@ from scipy import sparse, special
 from histolink.arrays import Array
 from histolink.score import wilson_interval
 
-Statistic: TypeAlias = Callable[[Array], Array]
+type Statistic = Callable[[Array], Array]
 
 _RESAMPLES = 2000
 _MOST_BLOCKS = 500

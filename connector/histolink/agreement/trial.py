@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import cache
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import cv2
 import numpy as np
@@ -25,7 +25,6 @@ from histolink.slides.light import estimate_white
 from histolink.slides.opening import open_slide
 from histolink.tile_work import Tile
 
-_Field = TypeVar("_Field", Field, Labelled)
 _SAMPLED_FIELDS, _SAMPLE_STEP = 32, 4
 
 
@@ -40,7 +39,7 @@ class Outcome(NamedTuple):
     """To read, segment and measure its tiles."""
 
 
-def by_slide(fields: Sequence[_Field]) -> list[list[_Field]]:
+def by_slide[T: (Field, Labelled)](fields: Sequence[T]) -> list[list[T]]:
     """Fields that were pulled from one slide are its tiles. Any other picture is a slide of its own."""
     slides = defaultdict(list)
     for own in fields:

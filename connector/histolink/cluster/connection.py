@@ -9,7 +9,7 @@ from collections.abc import Callable, Generator, Iterator, Sequence
 from concurrent.futures import CancelledError
 from contextlib import closing, contextmanager, suppress
 from threading import Thread
-from typing import Any, TypeVar
+from typing import Any
 
 from histolink.cells import Cells
 from histolink.cluster.tasks import ModelName, RemoteSlide, StoredSlide, analyse_tiles
@@ -26,7 +26,6 @@ with needing("--scheduler", "cluster"):
     from distributed.client import ClosedClientError
     from distributed.comm.core import CommClosedError
 
-_Result = TypeVar("_Result")
 
 _TILES_IN_TASK = 16
 _FEWEST_AHEAD, _MOST_AHEAD = 8, 512
@@ -110,10 +109,10 @@ class Cluster:
                     future.exception(0.5)
             return future.result()
 
-    def run(self, function: Callable[..., _Result], *arguments: Any) -> _Result:
+    def run[Result](self, function: Callable[..., Result], *arguments: Any) -> Result:
         future = self._submit(function, *arguments)
         try:
-            result: _Result = self._result(future)
+            result: Result = self._result(future)
         finally:
             future.release()
         return result

@@ -1,7 +1,6 @@
 """Training batches for the engines that normalise by slide."""
 
 from collections.abc import Callable, Sequence
-from typing import TypeAlias
 
 import numpy as np
 from numpy.random import Generator
@@ -12,7 +11,7 @@ from histolink.learn.examples import KNOWN, Example, pick, random_sight
 from histolink.learn.restain import blur, log_uniform
 from histolink.segment.engine import Survey
 
-Augmentation: TypeAlias = Callable[[Generator, Array], Array]
+type Augmentation = Callable[[Generator, Array], Array]
 
 UNLABELLED = -1
 

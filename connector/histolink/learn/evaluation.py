@@ -114,7 +114,7 @@ def _measure(engine: Engine, fields: Sequence[Labelled], gallery: Gallery, label
         parts.append((outcome.counts, outcome.histograms, outcome.seconds, outcome.is_found.size * field.mpp**2 / 1e6))
         images.append({"image": field.name, "group": field.group} | _figures(*parts[-1]))
         gallery.add(label, outcome.truth, outcome.cells, images[-1])
-    totals = [np.sum(part, axis=0) for part in zip(*parts, strict=True)]
+    totals: list[Any] = [np.sum(part, axis=0) for part in zip(*parts, strict=True)]
     summary: dict[str, object] = {"images": len(images), "nuclei": sum(own.nuclei for own in fields)}
     for name, pooled in _figures(*totals).items():
         values = [image[name] for image in images if not math.isnan(image[name])]

@@ -20,7 +20,7 @@ def assign_folds(labels: Array, groups: Array | None, count: int, seed: int) -> 
     if groups is None:
         folds[np.lexsort([rng.random(len(labels)), labels])] = numbers % count
         return folds
-    count = max(min(count, np.unique(labels, return_counts=True)[1].max()), 2)
+    count = max(min(count, int(np.unique(labels, return_counts=True)[1].max())), 2)
     with warnings.catch_warnings(action="ignore"):
         # Its own shuffling unbalances the folds, so the groups are renumbered instead.
         parts = StratifiedGroupKFold(count).split(labels, labels, rng.permutation(numbers.max() + 1)[numbers])

@@ -5,7 +5,7 @@ import warnings
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from safetensors.torch import load_file, save
@@ -14,20 +14,18 @@ from torch import Tensor, nn
 from histolink.arrays import Array
 from histolink.segment.model_folder import WEIGHTS, loading
 
-_Network = TypeVar("_Network", bound=nn.Module)
-
 
 def save_weights(network: nn.Module, folder: Path) -> None:
     (folder / WEIGHTS).write_bytes(save({name: tensor.contiguous() for name, tensor in network.state_dict().items()}))
 
 
-def load_weights(network: _Network, folder: Path) -> _Network:
+def load_weights[Net: nn.Module](network: Net, folder: Path) -> Net:
     with loading(folder):
         network.load_state_dict(load_file(folder / WEIGHTS))
     return network
 
 
-def frozen_copy(network: _Network) -> _Network:
+def frozen_copy[Net: nn.Module](network: Net) -> Net:
     return copy.deepcopy(network).cpu().eval().requires_grad_(False)
 
 

@@ -60,7 +60,7 @@ def regression(samples: Array, wanted: Array) -> tuple[float, ...]:
 
 def separating(samples: Array, is_wanted: Array) -> tuple[float, ...]:
     """The regression towards 1 on wanted pixels and 0 on the rest, with as many of each."""
-    count = min(np.count_nonzero(is_wanted), np.count_nonzero(~is_wanted), _MOST_SAMPLES)
+    count = min(int(is_wanted.sum()), int((~is_wanted).sum()), _MOST_SAMPLES)
     parts = [own[np.linspace(0, len(own) - 1, count).astype(int)] for own in (samples[is_wanted], samples[~is_wanted])]
     return regression(np.concatenate(parts), np.repeat([1.0, 0.0], count)) if count else (0.0,) * (samples.shape[1] + 1)
 

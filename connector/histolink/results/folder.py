@@ -15,14 +15,14 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple, Self, TypeAlias
+from typing import Any, NamedTuple, Self
 
 from histolink.errors import InputError
 from histolink.parallel import default_workers, ordered_map
 from histolink.results.files import FORMAT_VERSION, UNFINISHED, file_digest, flush_to_disk, write_atomically, write_json
 from histolink.results.new_folder import held
 
-Record: TypeAlias = dict[str, Any]
+type Record = dict[str, Any]
 
 RUN, SLIDE, REPORT, SCORES, FIGURES = "run.json", "slide.json", "report.html", "scores.csv", "figures.json"
 _SUMMARIES = (REPORT, SCORES)

@@ -1,7 +1,7 @@
 """What the pipeline asks of a segmentation engine."""
 
 from collections.abc import Callable
-from typing import NamedTuple, Protocol, TypeAlias
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
@@ -53,7 +53,7 @@ class Tiling(NamedTuple):
 
 WIDE_TILING = Tiling(1024, 64)
 
-Detector: TypeAlias = Callable[[Pixels], Detections]
+type Detector = Callable[[Pixels], Detections]
 
 
 class Engine(Protocol):

@@ -5,7 +5,7 @@ import json
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any
 
 from histolink.errors import HistolinkError, InputError, check_format
 from histolink.slides.pixel_size import is_believable
@@ -15,7 +15,7 @@ SETTINGS = "model.json"
 WEIGHTS = "weights.safetensors"
 """For fine-tuning our own networks. The format holds numbers only."""
 
-Settings: TypeAlias = dict[str, Any]
+type Settings = dict[str, Any]
 
 
 @contextmanager

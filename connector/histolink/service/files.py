@@ -5,7 +5,7 @@ import hashlib
 import os
 from collections.abc import Iterable
 from pathlib import Path
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple
 
 _SAMPLES, _SAMPLE_BYTES = 256, 1 << 14
 
@@ -18,7 +18,7 @@ class FileState(NamedTuple):
     """A copy can set the size and the time of modification, but not this."""
 
 
-Files: TypeAlias = tuple[FileState, ...]
+type Files = tuple[FileState, ...]
 
 
 def state_of(path: Path | str) -> FileState | None:

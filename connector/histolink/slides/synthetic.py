@@ -90,7 +90,7 @@ def ringed_cells(
     )
     is_nucleus, is_inside = (distances * mpp < radius for radius in radii_um)
     is_membrane = (abs(distances * mpp - radii_um[1]) < 0.6) & (turns % 1 < shares[nearest])
-    blue = np.where(is_nucleus, 0.4, 0.06) * (1 + 0.15 * rng.standard_normal(size))
+    blue: Array = np.where(is_nucleus, 0.4, 0.06) * (1 + 0.15 * rng.standard_normal(size))
     brown = np.maximum(is_membrane * amounts[nearest], is_inside * cytoplasm * np.where(is_nucleus, 0.7, 1))
     blue, brown = (cv2.GaussianBlur(plane.astype(np.float32), (0, 0), 0.3 / mpp) for plane in (blue, brown))
     return SyntheticTissue(blue, brown, (nearest + 1) * is_nucleus, centres, (shares * amounts > 0).astype(int))

@@ -31,7 +31,7 @@ class Tissue:
         self.stained: Array = stained > 0
         count, parts = cv2.connectedComponents(cv2.dilate(stained, overview.square(_REACH_UM)))
         self._pixel_mm2 = float(overview.view.mpp.prod()) / 1e6
-        areas = np.bincount(parts[self.stained], minlength=count) * self._pixel_mm2
+        areas = np.bincount(parts[self.stained].astype(np.intp), minlength=count) * self._pixel_mm2
         large = [part for part in np.argsort(-areas, kind="stable") if areas[part] >= _SMALLEST_PIECE_MM2]
         numbers = np.full(count, len(large) + 1, np.int32)
         numbers[0] = 0

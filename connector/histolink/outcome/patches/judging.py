@@ -53,7 +53,7 @@ def _figures(labels: Array, probabilities: Array, weights: Array) -> tuple[float
 def judge(examples: Examples, rows: Array, probabilities: Array, folds: Array) -> dict[str, dict[str, Any]]:
     """`probabilities` and `folds` are of those rows. A patient with several classes counts once for each."""
     labels, patients = examples.labels[rows], np.unique(examples.patients[rows], return_inverse=True)[1]
-    counts, levels = resampled_counts(patients.max() + 1, _RESAMPLES), {}
+    counts, levels = resampled_counts(int(patients.max()) + 1, _RESAMPLES), {}
     for level, units in (("patch", rows), ("image", examples.images[rows]), ("patient", patients)):
         means, firsts = pooled(probabilities, units * len(examples.classes) + labels)
         figures = np.array([_figures(labels[firsts], means, own[patients[firsts]]) for own in counts])

@@ -1,14 +1,14 @@
 """Fitted models as plain arrays, and the survival curves that they give. None needs the library that fitted it."""
 
 from collections.abc import Mapping
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple
 
 import numpy as np
 from scipy.special import softmax
 
 from histolink.arrays import Array, kernel
 
-Arrays: TypeAlias = dict[str, Array]
+type Arrays = dict[str, Array]
 
 COX, FOREST, DEEPHIT, ENSEMBLE = "cox", "forest", "deephit", "ensemble"
 MEMBERS = (COX, FOREST, DEEPHIT)

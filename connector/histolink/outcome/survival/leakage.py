@@ -117,7 +117,7 @@ def _adding_up_to_time(columns: Sequence[Column], time: Array) -> list[str]:
         unexplained = 1 - weights * alone - (weights * alone).T
         is_pair = (unexplained < 0.1 * (1 - np.maximum(alone**2, alone.T**2))) & (abs(mutual) < 1 - 1e-6)
     is_leak = (is_pair & (counts >= _FEWEST) & (weights > 0)).any(axis=1)
-    return [columns[at].name for at in np.flatnonzero(is_leak)]
+    return [columns[at].name for at in np.flatnonzero(is_leak).tolist()]
 
 
 def leaks(columns: Sequence[Column], time: Array, event: Array) -> dict[str, str]:

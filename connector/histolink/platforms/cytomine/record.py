@@ -7,7 +7,6 @@ import secrets
 import zlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import TypeVar
 
 import numpy as np
 
@@ -28,7 +27,6 @@ from histolink.platforms.cytomine.server import Item, Server
 from histolink.platforms.ledger import FORMAT_VERSION, Ledger, pack, unpack
 
 _FAMILY = "histolink-ledger-"
-_Parsed = TypeVar("_Parsed")
 
 _BUSY = "another histolink run is syncing it: run again when that has finished"
 _GONE = (
@@ -94,7 +92,7 @@ class VersionedFile:
         own = [(item["filename"], item["id"]) for item in listed if item["filename"].startswith(self._family)]
         return max(own, key=lambda file: (self._version(file[0]), -file[1]), default=("", 0))
 
-    def parse(self, parser: Callable[[bytes], _Parsed]) -> _Parsed | None:
+    def parse[Parsed](self, parser: Callable[[bytes], Parsed]) -> Parsed | None:
         """None if there is no such file."""
         if not self._name:
             return None

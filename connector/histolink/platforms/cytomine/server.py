@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
-from typing import Any, Self, TypeAlias, TypeVar
+from typing import Any, Self
 
 from histolink.parallel import ordered_map
 from histolink.platforms.cytomine import transport
@@ -16,8 +16,7 @@ from histolink.platforms.cytomine.transport import (
     reason_in,
 )
 
-Item: TypeAlias = dict[str, Any]
-_Part = TypeVar("_Part")
+type Item = dict[str, Any]
 
 LEGACY, COMMUNITY, CURRENT = "legacy 3.x", "CE 2023-2025", "current"
 _TERMS_PAGE = 500
@@ -108,14 +107,14 @@ class Server:
             back_off(attempt)
         send()
 
-    def create(self, missing: Callable[[], Sequence[_Part]], send: Callable[[_Part], Any], what: str) -> None:
+    def create[Part](self, missing: Callable[[], Sequence[Part]], send: Callable[[Part], Any], what: str) -> None:
         """Send parts until the server is seen to hold them all, or three rounds of clear replies change nothing.
 
         Cytomine has no way to make a POST safe to repeat, and answers 200 when it has saved nothing, so only
         `missing`, which looks at the server, is believed.
         """
 
-        def attempt(part: _Part) -> tuple[bool, str]:
+        def attempt(part: Part) -> tuple[bool, str]:
             try:
                 return True, self.http.redacted(reason_in(send(part)))
             except UncertainError as error:
