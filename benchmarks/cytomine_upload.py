@@ -72,10 +72,9 @@ def ours(host: str, project: int, *_: int) -> float:
 
 def official(host: str, _: int, image: int, term: int) -> float:
     with tempfile.TemporaryDirectory() as client:
-        subprocess.run(
-            [sys.executable, "-m", "pip", "install", "-q", "--target", client, "cytomine-python-client==4.3.0"],
-            check=True,
-        )
+        install = [sys.executable, "-m", "pip", "install", "-q", "--no-deps", "--ignore-requires-python"]
+        packages = "cytomine-python-client==4.3.0", "cachecontrol", "msgpack", "requests-toolbelt"
+        subprocess.run([*install, "--target", client, *packages], check=True)
         command = [sys.executable, "-c", _OFFICIAL, host, *_KEYS.values(), str(image), str(term)]
         locations = "\n".join(well_known_text(nuclei(_COUNT), SIDE))
         return float(

@@ -15,6 +15,8 @@ from support import Result, save_field, tissue
 
 # Two test processes share the cores. Training gives the same weights only on the same number of threads.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
+# The hub's HTTP client overflows on a wait of over 24 days, which a mirror's settings may ask for.
+os.environ["HF_HUB_ETAG_TIMEOUT"] = str(min(int(os.environ.get("HF_HUB_ETAG_TIMEOUT", "10")), 2_000_000))
 pytest_plugins = ["cytomine_support"]
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")

@@ -154,8 +154,9 @@ def test_a_bare_host_is_https_with_its_certificate_verified(tmp_path, monkeypatc
 
 @pytest.fixture
 def official_client(release, installed_apart):
-    """Its releases exclude each other and pin our own dependencies."""
-    return installed_apart(f"cytomine-python-client=={release}")
+    """Its releases exclude each other, and pin Python and our own dependencies to older ones than they need."""
+    packages = f"cytomine-python-client=={release}", "cachecontrol", "future", "msgpack", "requests-toolbelt"
+    return installed_apart("--no-deps", "--ignore-requires-python", *packages)
 
 
 @pytest.mark.parametrize(("generation", "release"), list(zip(GENERATIONS, ("3.0.0", "3.1.0", "4.3.0"), strict=True)))

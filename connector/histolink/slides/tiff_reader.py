@@ -38,7 +38,7 @@ def _planes(series: TiffPageSeries) -> list[TiffPage | TiffFrame]:
 
 def _check_brightfield(series: TiffPageSeries) -> None:
     page = series.keyframe
-    channels = series.sizes.get("channel", 1)
+    channels = series.sizes.get("C", 1)
     if channels not in (1, 3) or page.samplesperpixel > 4:
         count = max(channels, page.samplesperpixel)
         raise UnsuitableSlideError(f"it has {count} channels, as fluorescence does; only brightfield RGB is analysed")
