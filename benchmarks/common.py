@@ -2,12 +2,13 @@
 
 import argparse
 import csv
+import multiprocessing
 import os
 import shutil
 import subprocess
 import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -33,6 +34,15 @@ def measured(*command: object, allowed: Sequence[int] = (0,)) -> Usage:
     if os.waitstatus_to_exitcode(status) not in allowed:
         raise SystemExit(f"failed: {process.args!r}")
     return Usage(time.perf_counter() - started, usage.ru_maxrss * 1024 / 1e9)
+
+
+def apart(work: Callable[[], None]) -> None:
+    """A command's peak memory is reported as no less than that of the process that starts it."""
+    process = multiprocessing.get_context("spawn").Process(target=work)
+    process.start()
+    process.join()
+    if process.exitcode:
+        raise SystemExit(process.exitcode)
 
 
 def histolink(*arguments: object, allowed: Sequence[int] = (0,)) -> Usage:

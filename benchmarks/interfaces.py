@@ -1,6 +1,5 @@
 """Times the features through each interface, on small and large inputs. Run it on an idle machine."""
 
-import multiprocessing
 import os
 import shutil
 import sys
@@ -16,7 +15,7 @@ import shapely
 from distributed import LocalCluster
 
 import histolink as api
-from common import Usage, histolink, parser, read_csv
+from common import Usage, apart, histolink, parser, read_csv
 from histolink.parallel import default_workers
 from histolink.slides.opening import open_slide
 from inputs import FIELD_SIZES, LARGE, USUAL, prepare
@@ -214,15 +213,6 @@ PARTS = (
     "learning",
     "limit",
 )
-
-
-def apart(work: Callable[[], None]) -> None:
-    """A command's peak memory is reported as no less than that of the process that starts it."""
-    process = multiprocessing.get_context("spawn").Process(target=work)
-    process.start()
-    process.join()
-    if process.exitcode:
-        raise SystemExit(process.exitcode)
 
 
 def main() -> None:

@@ -4,13 +4,14 @@ import json
 import statistics
 import sys
 import tempfile
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 from PIL import Image
 from pyarrow import parquet
 
-from common import Usage, histolink, measured, parser, read_csv
+from common import Usage, apart, histolink, measured, parser, read_csv
 from histolink.agreement.matching import match_points
 from histolink.learn.crops import WIDE, random_batch
 from histolink.learn.recipe import training_examples
@@ -47,15 +48,20 @@ def prepare(data: Path, work: Path, reference_python: str) -> None:
 
 
 def against_stardist(work: Path, reference_python: str) -> None:
-    runs = sorted((prelabel(work / "mosaic.tif") for _ in range(3)), key=lambda run: run[0].seconds)
-    usage, row, cells = runs[1]
+    runs, references = [], []
+    # In turns, so that a slow spell of the machine falls on both.
+    for _ in range(3):
+        runs.append(prelabel(work / "mosaic.tif"))
+        measured(reference_python, _REFERENCE, "run", work)
+        references.append(json.loads((work / "stardist.json").read_text()))
+        print(f"  {runs[-1][0].seconds:.2f} s against {references[-1]['seconds']:.1f} s", flush=True)
+    usage, row, cells = sorted(runs, key=lambda run: run[0].seconds)[1]
+    stock = sorted(references, key=lambda run: run["seconds"])[1]
     area = float(row["area_mm2"])
     print(
         f"histolink: {usage.seconds:.2f} s, {usage.seconds / area:.3f} s per mm² of {area:.1f} mm², "
         f"{row['cells']} nuclei, {usage.peak_gb:.2f} GB"
     )
-    measured(reference_python, _REFERENCE, "run", work)
-    stock = json.loads((work / "stardist.json").read_text())
     print(
         f"stock StarDist: {stock['seconds']:.1f} s, {stock['seconds'] / area:.2f} s per mm², {stock['nuclei']} nuclei"
     )
@@ -73,7 +79,7 @@ def main() -> None:
     command.add_argument("--reference-python", default=sys.executable, help="a Python with stardist and TensorFlow")
     arguments = command.parse_args()
     work = arguments.work
-    prepare(arguments.data, work, arguments.reference_python)
+    apart(partial(prepare, arguments.data, work, arguments.reference_python))
     print(f"--help: {statistics.median(histolink('--help').seconds for _ in range(9)):.2f} s")
     print(
         f"one field: {statistics.median(prelabel(work / 'field.png', '--mpp', MPP)[0].seconds for _ in range(5)):.2f} s"

@@ -66,7 +66,7 @@ def test_a_bad_model_folder_is_named(field, tmp_path, prelabel):
 
 def test_the_training_command_learns_and_its_model_runs(data, mixed, field, tmp_path, prelabel):
     subprocess.run(
-        [sys.executable, "-m", "histolink.learn", data, "-o", tmp_path / "model", "--steps", "250"], check=True
+        [sys.executable, "-m", "histolink.learn", data, "-o", tmp_path / "model", "--steps", "120"], check=True
     )
     assert match_points(prelabel(field, "--model", tmp_path / "model").centres, mixed.centres, 4).f1 > 0.7
 

@@ -131,7 +131,7 @@ def test_regions_of_another_slide_are_refused(field, with_rois):
 
 def test_region_names_are_unique(field, with_rois):
     boxes = [shapely.box(100 * index, 0, 100 * index + 90, 500) for index in range(3)]
-    result = with_rois(field, *map(feature, boxes, ["all", "a", "a"]))
+    result = with_rois(field, *map(feature, boxes, ["all", "a", "a"], strict=True))
     assert [row["region"] for row in result.rows] == ["all (2)", "a", "a (2)", "all"]
 
 

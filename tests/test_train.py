@@ -27,6 +27,12 @@ from pathologist import Pathologist, builder, detection, make_project
 from support import save_dataset, snapshot, tissue
 
 
+@pytest.fixture(autouse=True)
+def brief_calibration(monkeypatch):
+    """The full one takes longer than these tests train for. Commands in their own process still do it."""
+    monkeypatch.setattr("histolink.learn.builtin_trainer._CALIBRATION_CROPS", 24)
+
+
 def fields(count):
     return [(tissue(np.ones((160, 160), bool), seed=seed), None) for seed in range(count)]
 

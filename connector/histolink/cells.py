@@ -80,7 +80,7 @@ class Cells:
     @classmethod
     def unmeasured(
         cls, outlines: Array, centres: Array, classes: Array, kind: Kind, *, is_predicted: bool = False
-    ) -> "Cells":
+    ) -> Cells:
         """With every column that the pipeline gives, holding NaN, or 0 where it is an index."""
         measurements: dict[str, Array] = {
             name: np.full(len(classes), np.nan, np.float32)
@@ -92,7 +92,7 @@ class Cells:
         )
 
     @classmethod
-    def none(cls, kind: Kind, *, is_predicted: bool = False) -> "Cells":
+    def none(cls, kind: Kind, *, is_predicted: bool = False) -> Cells:
         return cls.unmeasured(
             np.empty((0, VERTICES, 2)), np.empty((0, 2)), np.empty(0, np.uint8), kind, is_predicted=is_predicted
         )
@@ -106,7 +106,7 @@ class Cells:
         return kind_with(self.measurements)
 
     @classmethod
-    def join(cls, parts: Sequence["Cells"]) -> "Cells":
+    def join(cls, parts: Sequence[Cells]) -> Cells:
         """Give at least one part. Those that are not empty have the same columns and number of vertices."""
         parts = [part for part in parts if len(part)] or parts[:1]
         if len(parts) == 1:
@@ -118,14 +118,14 @@ class Cells:
         return {"outlines": self.outlines, "centres": self.centres, "classes": self.classes, **self.measurements}
 
     @classmethod
-    def from_arrays(cls, arrays: Mapping[str, Array]) -> "Cells":
+    def from_arrays(cls, arrays: Mapping[str, Array]) -> Cells:
         columns = dict(arrays)
         return cls(columns.pop("outlines"), columns.pop("centres"), columns.pop("classes"), columns)
 
     def __len__(self) -> int:
         return len(self.classes)
 
-    def __getitem__(self, chosen: Array) -> "Cells":
+    def __getitem__(self, chosen: Array) -> Cells:
         rows: Array | slice = chosen
         # A mask of the first rows needs no copy, which for a whole slide's nuclei is hundreds of megabytes.
         if chosen.dtype == bool and chosen[: (count := np.count_nonzero(chosen))].all():

@@ -102,7 +102,7 @@ class Options:
         self.model_name = Path(model).resolve().name if (model := given.get("model")) else self.engine.name
         self.cluster = None if (address := given.get("scheduler")) is None else self._connect(address)
 
-    def _connect(self, address: str) -> "Cluster":
+    def _connect(self, address: str) -> Cluster:
         from histolink.cluster.connection import Cluster
         from histolink.cluster.tasks import ModelName
 

@@ -15,13 +15,10 @@ _MOST_WAITING = 8
 
 def default_workers() -> int:
     """One for each core that we may use, up to the number that keeps memory under its stated limit."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return min(cores, _MOST_WORKERS)
+    return min(os.process_cpu_count() or 1, _MOST_WORKERS)
 
 
-def ordered_map[T, Result](
-    function: Callable[[T], Result], items: Iterable[T], workers: int
-) -> Generator[Result, None, None]:
+def ordered_map[T, Result](function: Callable[[T], Result], items: Iterable[T], workers: int) -> Generator[Result]:
     """Like `map`, on threads that run only a little ahead of the consumer, so results never pile up."""
     if workers == 1 or (isinstance(items, Sized) and len(items) == 1):
         for item in items:

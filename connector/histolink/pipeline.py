@@ -63,7 +63,7 @@ def checked_rows(tally: Tally, profile: Profile) -> list[Row]:
     return tally.rows()
 
 
-type Tiles = Generator[tuple[Box, Cells], None, None]
+type Tiles = Generator[tuple[Box, Cells]]
 
 
 class Batch(NamedTuple):
@@ -75,7 +75,7 @@ class Batch(NamedTuple):
 
 
 class Spreader(Protocol):
-    def cells_of(self, analysis: "Analysis", cores: Sequence[Box]) -> Generator[Cells, None, None]:
+    def cells_of(self, analysis: Analysis, cores: Sequence[Box]) -> Generator[Cells]:
         """Has those tiles analysed elsewhere."""
 
 
@@ -242,16 +242,16 @@ class Analysis:
     def _bare(self, core: Box, cells: Cells) -> Tile:
         return Tile(core, cells, self.work.box_around(core), NO_LOGITS)
 
-    def _fresh(self, cores: Sequence[Box], spreader: Spreader | None) -> Generator[Tile, None, None]:
+    def _fresh(self, cores: Sequence[Box], spreader: Spreader | None) -> Generator[Tile]:
         if spreader is None:
             yield from ordered_map(self._analyse, cores, self.workers)
             return
         with closing(spreader.cells_of(self, cores)) as found:
-            yield from map(self._bare, cores, found)
+            yield from map(self._bare, cores, found, strict=True)
 
     def _resumed(
         self, cores: Sequence[Box], path: Path, pixels_mark: str, spreader: Spreader | None
-    ) -> Generator[Tile, None, None]:
+    ) -> Generator[Tile]:
         inputs = __version__, pixels_mark, self.engine.digest, self.work
         fingerprint = hashlib.sha256(ascii(inputs).encode()).hexdigest()
         with closing(TileJournal(path, fingerprint, self.settings.no_cells())) as journal:
@@ -274,7 +274,7 @@ class Analysis:
         progress: str | None = None,
         journal: tuple[Path, str] | None = None,
         spreader: Spreader | None = None,
-    ) -> Generator[Tile, None, None]:
+    ) -> Generator[Tile]:
         """Stream the nuclei in and just around `wanted`, while later tiles are read and segmented.
 
         `progress` labels a progress bar. `journal` is a file that keeps finished tiles for the next attempt, with a

@@ -120,7 +120,7 @@ class Lanes(NamedTuple):
 
 def _outcomes(
     sources: Sequence[Source], work: Callable[[Source], Record | str], lanes: Lanes
-) -> Generator[Record | str | HistolinkError, None, None]:
+) -> Generator[Record | str | HistolinkError]:
     def outcome(source: Source) -> Record | str | HistolinkError:
         try:
             return work(source)

@@ -47,7 +47,7 @@ class JsonHandler(logging.StreamHandler):  # type: ignore[type-arg]
         return json.dumps(line)
 
 
-def conclude(run: "Run", shown: str | None = "report.html") -> int:
+def conclude(run: Run, shown: str | None = "report.html") -> int:
     """Say where the results are, list the failures last, and return the exit status."""
     if shown is not None:
         _log.info("Results: %s", run.output / shown)

@@ -117,7 +117,7 @@ class Cluster:
             future.release()
         return result
 
-    def cells_of(self, analysis: Analysis, cores: Sequence[Box]) -> Generator[Cells, None, None]:
+    def cells_of(self, analysis: Analysis, cores: Sequence[Box]) -> Generator[Cells]:
         """A slide that is not a file is read here, so that workers need neither its server nor its keys."""
         if not cores:
             return

@@ -18,7 +18,7 @@ def as_linear(fitted: Any) -> Array:
     return np.hstack([np.zeros_like(table), table]) if table.shape[1] == 1 else table
 
 
-def linear_layer(table: Array) -> "nn.Module":
+def linear_layer(table: Array) -> nn.Module:
     """From what `as_linear` gives."""
     import torch
 

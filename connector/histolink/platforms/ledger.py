@@ -114,7 +114,7 @@ class Ledger:
         return "\n".join([json.dumps(header), nuclei, encoded(dict(sorted(self.reserve.to_arrays().items())))])
 
     @classmethod
-    def from_text(cls, text: str) -> "Ledger":
+    def from_text(cls, text: str) -> Ledger:
         try:
             lines = text.split("\n")
             header = json.loads(lines[0])

@@ -15,7 +15,7 @@ class Outlines(NamedTuple):
     offsets: Array
 
     @classmethod
-    def of(cls, outlines: Array) -> "Outlines":
+    def of(cls, outlines: Array) -> Outlines:
         """From N x vertices x (x, y)."""
         xs, ys = (outlines[..., axis].astype(np.float32).ravel() for axis in range(2))
         return cls(xs, ys, np.arange(len(outlines) + 1) * outlines.shape[1])

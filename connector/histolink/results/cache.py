@@ -21,7 +21,7 @@ class NucleusCache:
     cells: Cells
 
     @classmethod
-    def load(cls, results: Path, key: str, fingerprint: str | None, empty: Cells) -> "NucleusCache":
+    def load(cls, results: Path, key: str, fingerprint: str | None, empty: Cells) -> NucleusCache:
         """A cache that is absent, damaged or from other settings is an empty one: it only saves time.
 
         With no fingerprint, it is taken whatever its settings.
@@ -33,7 +33,7 @@ class NucleusCache:
                 if fingerprint in (None, stored) and archive["format_version"] == FORMAT_VERSION:
                     columns = {name: archive[name] for name in empty.to_arrays()}
                     return cls(path, stored, shapely.from_wkb(archive["covered"].tobytes()), Cells.from_arrays(columns))
-        except (OSError, ValueError, KeyError, EOFError, NotImplementedError, zipfile.BadZipFile):
+        except OSError, ValueError, KeyError, EOFError, NotImplementedError, zipfile.BadZipFile:
             pass
         return cls(path, fingerprint or "", shapely.Polygon(), empty)
 

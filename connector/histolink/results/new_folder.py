@@ -24,7 +24,7 @@ def _check_free(folder: Path, listing: str | None) -> None:
             return
         if listing and json.loads((folder / listing).read_bytes())["files"] == _digests(folder, listing):
             return
-    except (OSError, ValueError, KeyError, TypeError):
+    except OSError, ValueError, KeyError, TypeError:
         pass
     raise InputError(f"{folder} holds files that would be lost: choose a new or empty folder")
 

@@ -191,7 +191,7 @@ def count_rows(path: Path) -> int:
     return int(parquet.read_metadata(path).num_rows)
 
 
-def read_stream(counted: Path, excluded: Path | None) -> Generator[pa.Table, None, None]:
+def read_stream(counted: Path, excluded: Path | None) -> Generator[pa.Table]:
     """What `CellTables` was given, in that order, a part at a time."""
     with parquet.ParquetFile(counted) as file:
         names = [name for name in file.schema_arrow.names if name != "id"]

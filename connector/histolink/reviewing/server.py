@@ -140,7 +140,7 @@ def create_app(
                 if "seen" in body and (decided := store.label(g.reviewer, key)) not in (body["seen"][key], label, None):
                     abort(409, f"Not saved: in another tab you called {item.place} {decided}. Check, and decide again.")
                 decisions.append(Decision(key, item.label, label))
-        except (AttributeError, KeyError, TypeError):
+        except AttributeError, KeyError, TypeError:
             abort(400, "It needs labels, by nucleus.")
         store.decide(g.reviewer, decisions, blind=blind or body.get("blind") is True)
         return {}

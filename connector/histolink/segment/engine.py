@@ -25,12 +25,12 @@ class Detections(NamedTuple):
     lymphocyte_scores: Array | None = None
     """From an engine that detects lymphocytes itself: how sure it is of each, and 0 for other nuclei."""
 
-    def only(self, rows: Array) -> "Detections":
+    def only(self, rows: Array) -> Detections:
         scores = None if self.lymphocyte_scores is None else self.lymphocyte_scores[rows]
         return Detections(self.anchors[rows], self.outlines[rows], self.confidence[rows], self.logits, scores)
 
     @classmethod
-    def none(cls, logits: Array) -> "Detections":
+    def none(cls, logits: Array) -> Detections:
         return cls(np.empty((0, 2)), np.empty((0, VERTICES, 2)), np.empty(0, np.float32), logits)
 
 

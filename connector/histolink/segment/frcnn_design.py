@@ -24,7 +24,7 @@ class Design(NamedTuple):
         """Of what the network sees, in which a lymphocyte fills the smallest anchor."""
         return LYMPHOCYTE_UM / self.anchors[0]
 
-    def changed(self, backbone: str | None, anchors: str | Sequence[int] | None) -> "Design":
+    def changed(self, backbone: str | None, anchors: str | Sequence[int] | None) -> Design:
         name = self.backbone if backbone is None else backbone.strip().lower()
         if name not in BACKBONES:
             raise InputError(f"unknown backbone {backbone!r}: choose from {', '.join(BACKBONES)}")

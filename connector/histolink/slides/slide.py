@@ -41,10 +41,10 @@ class Box(NamedTuple):
         x, y = points.T
         return np.asarray((x >= left + margin) & (y >= top + margin) & (x < right - margin) & (y < bottom - margin))
 
-    def grown(self, margin: int) -> "Box":
+    def grown(self, margin: int) -> Box:
         return Box(self.left - margin, self.top - margin, self.right + margin, self.bottom + margin)
 
-    def within(self, other: "Box") -> "Box":
+    def within(self, other: Box) -> Box:
         return Box(
             max(self.left, other.left),
             max(self.top, other.top),
@@ -52,14 +52,14 @@ class Box(NamedTuple):
             min(self.bottom, other.bottom),
         )
 
-    def slices_in(self, outer: "Box") -> tuple[slice, slice]:
+    def slices_in(self, outer: Box) -> tuple[slice, slice]:
         """Where this box lies in an array that holds `outer`."""
         return (
             slice(self.top - outer.top, self.bottom - outer.top),
             slice(self.left - outer.left, self.right - outer.left),
         )
 
-    def split(self, side: int) -> list["Box"]:
+    def split(self, side: int) -> list[Box]:
         """The parts of this box in each square of a grid that starts at (0, 0), row by row."""
         if self.is_empty:
             return []

@@ -67,7 +67,7 @@ def _features(name: str) -> tuple[nn.Module, int]:
         try:
             with torch.no_grad():
                 return (own := _Enlarged(network, side).eval()), own(torch.zeros(1, SIDE, SIDE, 3)).shape[1]
-        except (RuntimeError, AssertionError):
+        except RuntimeError, AssertionError:
             continue
     raise UnavailableError(f"{name} takes no picture of {' or '.join(map(str, _SIDES))} pixels")
 
@@ -88,7 +88,7 @@ def _export(network: nn.Module, path: Path) -> None:
 
 
 class _Head:
-    def __init__(self, member: "Frozen", features: Array, labels: Array) -> None:
+    def __init__(self, member: Frozen, features: Array, labels: Array) -> None:
         self._member, self._model = member, logistic(features.astype(np.float32), labels, _HEAD_STRENGTH)
 
     def probabilities(self, inputs: Array) -> Array:

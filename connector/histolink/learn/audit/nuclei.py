@@ -62,7 +62,7 @@ class Nuclei:
     def to_arrays(self) -> dict[str, Any]:
         return {field.name: getattr(self, field.name) for field in fields(self)}
 
-    def __getitem__(self, rows: Array) -> "Nuclei":
+    def __getitem__(self, rows: Array) -> Nuclei:
         return Nuclei(**{name: values[rows] for name, values in self.to_arrays().items()})
 
 

@@ -16,7 +16,7 @@ class Owner(NamedTuple):
     id: int
 
     @classmethod
-    def of(cls, item: Item) -> "Owner":
+    def of(cls, item: Item) -> Owner:
         return cls(item["class"], item["id"])
 
     @property

@@ -31,7 +31,7 @@ def _fetch(server: Server, path: str, box: Box, slack: int, **query: object) -> 
     content = server.http.request("GET", path, params=query, follow=True)
     try:
         samples = np.atleast_3d(imagecodecs.png_decode(content))
-    except (ValueError, imagecodecs.PngError):
+    except ValueError, imagecodecs.PngError:
         raise SlideError(f"Cytomine's reply to {path} is not a PNG picture") from None
     height, width = samples.shape[:2]
     if max(abs(width - box.width), abs(height - box.height)) > slack:

@@ -64,7 +64,7 @@ class PushRecord:
         return "\n".join([header, pushes, self.ledger.to_text()]).encode()
 
     @classmethod
-    def from_bytes(cls, content: bytes) -> "PushRecord":
+    def from_bytes(cls, content: bytes) -> PushRecord:
         header, pushes, ledger = content.decode().split("\n", 2)
         return cls(
             Ledger.from_text(ledger),

@@ -43,7 +43,7 @@ def _parts(uri: str) -> list[str]:
 
 
 def _shared_start(first: Iterable[str], second: Iterable[str]) -> int:
-    return len(list(takewhile(bool, map(operator.eq, first, second))))
+    return len(list(takewhile(bool, map(operator.eq, first, second, strict=False))))
 
 
 def file_name(entry: Entry) -> str:

@@ -135,6 +135,6 @@ def adjust_summary(entry: Entry, detections: int, by_class: Mapping[str, int]) -
         ):
             totals = {name: counts[group].get(name, 0) + changes.get(name, 0) for name in (*counts[group], *changes)}
             counts[group] = {name: total for name, total in totals.items() if total > 0}
-    except (OSError, ValueError, KeyError, TypeError, AttributeError):
+    except OSError, ValueError, KeyError, TypeError, AttributeError:
         return
     _write_json(path, summary)

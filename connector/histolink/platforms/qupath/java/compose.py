@@ -19,7 +19,7 @@ class JavaClass:
     flags: int = scan.SERIALIZABLE
     fields: tuple[tuple[str, str], ...] = ()
     """Names and type signatures, primitives first."""
-    parent: "JavaClass | None" = None
+    parent: JavaClass | None = None
 
 
 class New(NamedTuple):
