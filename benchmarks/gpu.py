@@ -72,8 +72,8 @@ def main() -> None:
     for engine in ("builtin", "cellpose", "bunet"):
         start = ["--from-scratch"] * (engine != "builtin")
         histolink("train", fields, "-o", work / engine, "--engine", engine, "--minutes", arguments.minutes, *start)
-        record = json.loads((work / engine / "training.json").read_bytes())
-        print(f"{engine} trained:", {name: record[name] for name in ("device", "steps", "verdict")})
+        card = (work / engine / "card.md").read_text(encoding="utf-8").splitlines()
+        print(engine, *(line for line in card if " steps in " in line or "held-out" in line), sep="\n")
         compare(engine, cpu_python, work / "small.tif", "--model", work / engine)
 
 

@@ -22,6 +22,12 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 
 
+def pytest_collection_modifyitems(items):
+    """The files that train networks go first, so that neither process is left with one at the end."""
+    slowest = ["test_engines", "test_train", "test_revalidate", "test_model", "test_detector", "test_diagnose"]
+    items.sort(key=lambda item: slowest.index(item.path.stem) if item.path.stem in slowest else len(slowest))
+
+
 @pytest.fixture(scope="session")
 def data(need):
     """The public datasets, which may not be redistributed."""

@@ -133,7 +133,9 @@ def test_every_engine_scores_a_slide_at_another_pixel_size_without_seams(model, 
     noisy = np.clip(drawn.pixels() + np.random.default_rng(0).normal(0, 1.5, (*mask.shape, 3)), 0, 255)
     field = save_field(tmp_path / "field.png", noisy.astype(np.uint8), 0.25)
     options = "--model", model, "--model-mpp", 0.5, "--marker", "er"
-    whole, tiled = prelabel(field, *options), prelabel(field, *options, "--tile-size", 128)
+    # Cellpose pads a small tile to several of its own blocks, which is slow.
+    side = 256 if model.is_file() else 128
+    whole, tiled = prelabel(field, *options), prelabel(field, *options, "--tile-size", side)
     assert_same_nuclei(tiled.centres, whole.centres, within=4, share=0.95)
     assert_same_nuclei(tiled.centres, drawn.centres, within=8, share=0.9)
     assert tiled.centres[:, 0].max() < 720
