@@ -106,6 +106,13 @@ def test_a_killed_run_carries_on_to_the_same_weights(tmp_path, command):
     assert filecmp.cmp(*(tmp_path / name / "weights.safetensors" for name in ("killed", "whole")), shallow=False)
 
 
+def test_the_command_ends_with_no_noise_from_libraries(tmp_path):
+    dataset = save_dataset(tmp_path / "data", fields(1))
+    options = ["train", dataset, "-o", tmp_path / "model", "--engine", "bunet", "--steps", "1", "-q"]
+    said = subprocess.run([sys.executable, "-m", "histolink", *options], capture_output=True, text=True, check=True)
+    assert all(line.startswith("warning: ") for line in said.stderr.splitlines()), said.stderr
+
+
 def test_the_time_budget_ends_training(tmp_path):
     histolink.train(save_dataset(tmp_path / "data", fields(1)), tmp_path / "model", minutes=0.01, steps=10**6)
     record = json.loads((tmp_path / "model" / "training.json").read_bytes())

@@ -1,4 +1,5 @@
 import gc
+import sys
 
 from histolink.cli import main
 
@@ -20,7 +21,11 @@ def run() -> int:
     try:
         return main()
     finally:
-        gc.freeze()
+        # torch's extensions print pages of leaks if their objects are not collected at exit.
+        if "torch" in sys.modules:
+            gc.unfreeze()
+        else:
+            gc.freeze()
 
 
 if __name__ == "__main__":
