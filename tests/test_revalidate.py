@@ -163,8 +163,12 @@ def test_unreviewed_machine_labels_are_not_checked_unless_asked(tmp_path, comman
         ["--panel", "resnet18.a1_in1k", "--fine-tune", "--folds", 2, "--save", "resnet18.a1_in1k"],
     ],
 )
-def test_a_saved_classifier_takes_the_place_of_the_thresholds(options, mixed, field, tmp_path, command, prelabel):
+def test_a_saved_classifier_takes_the_place_of_the_thresholds(
+    options, mixed, field, tmp_path, command, prelabel, monkeypatch
+):
     """These readers call everything up to moderate negative."""
+    # Full batches take minutes on a CPU without bfloat16.
+    monkeypatch.setattr("histolink.learn.audit.networks._BATCH", 24)
     drawn = [tissue(np.ones((300, 300), bool), seed=seed + 1) for seed in range(2)]
     dataset = save_dataset(
         tmp_path / "data", [(own, np.where(own.classes == 3, "Positive", "Negative")) for own in drawn]
