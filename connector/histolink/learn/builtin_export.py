@@ -71,7 +71,7 @@ class _Deployed(nn.Module):
 
     def forward(self, ink: Tensor) -> tuple[Tensor, Tensor]:
         network = self.network
-        fine = network.fine[1:](functional.conv2d(ink, self.stem_weight, self.stem_bias).relu())
+        fine = network.fine[1](functional.conv2d(ink, self.stem_weight, self.stem_bias).relu())
         middle = network.middle(fine)
         middle = network.middle_up[0](self.to_middle(network.coarse[:-1](middle), middle, ink.shape[2] // 4))
         features = network.fine_up(self.to_fine(middle, fine, (ink.shape[2] - 1) // 2))
