@@ -24,6 +24,10 @@ from histolink.platforms.cytomine.server import Server
 from histolink.platforms.reconcile import Plan
 from qupath_write import MPP, SIDE, nuclei
 
+sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
+from cytomine_support import official_client_install
+from fake_cytomine import CURRENT, Cytomine, serve
+
 _COUNT, _LATENCY = 20_000, 0.03
 _KEYS = {"public_key": "public-key-of-bot", "private_key": "private-key-of-bot"}
 _OFFICIAL = """
@@ -43,9 +47,6 @@ with Cytomine(*sys.argv[1:4], verbose=50):
 
 def run_server(pipe: Connection) -> None:
     """In a process of its own, so that it does not share a client's interpreter."""
-    sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
-    from fake_cytomine import CURRENT, Cytomine, serve
-
     with serve(Cytomine(CURRENT)) as site:
         site.latency = _LATENCY
         image = site.add_image("a.svs", np.broadcast_to(np.uint8(240), (SIDE, SIDE, 3)), MPP[0])
@@ -62,7 +63,7 @@ def ours(host: str, project: int, *_: int) -> float:
         opened, started = Project(server, project), time.perf_counter()
         [info] = opened.images()
         file = RecordFile(server, Owner.of(info))
-        image = Image(opened, info, file.record, MPP)
+        image = Image(opened, info, file.record, MPP, "er")
         plan = Plan(None, image.present, list(image.regions(()).values()), (), "")
         push_nuclei(
             opened, info, file, image, plan.finish(cells, lambda found: acceptable(found, (SIDE, SIDE)), "er", MPP)
@@ -72,9 +73,8 @@ def ours(host: str, project: int, *_: int) -> float:
 
 def official(host: str, _: int, image: int, term: int) -> float:
     with tempfile.TemporaryDirectory() as client:
-        install = [sys.executable, "-m", "pip", "install", "-q", "--no-deps", "--ignore-requires-python"]
-        packages = "cytomine-python-client==4.3.0", "cachecontrol", "msgpack", "requests-toolbelt"
-        subprocess.run([*install, "--target", client, *packages], check=True)
+        install = [sys.executable, "-m", "pip", "install", "-q", "--target", client]
+        subprocess.run([*install, *official_client_install("4.3.0")], check=True)
         command = [sys.executable, "-c", _OFFICIAL, host, *_KEYS.values(), str(image), str(term)]
         locations = "\n".join(well_known_text(nuclei(_COUNT), SIDE))
         return float(

@@ -105,3 +105,9 @@ def state(site):
 
 def counts(row):
     return Counter({name.title(): int(row[name]) for name in ("negative", "weak", "moderate", "strong")})
+
+
+def official_client_install(release):
+    """pip's arguments. Its releases pin Python and our own dependencies to older ones than they need."""
+    packages = f"cytomine-python-client=={release}", "cachecontrol", "future", "msgpack", "requests-toolbelt"
+    return "--no-deps", "--ignore-requires-python", *packages

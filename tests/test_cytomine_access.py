@@ -11,7 +11,7 @@ import pytest
 import trustme
 
 import histolink
-from cytomine_support import every_generation, nuclei
+from cytomine_support import every_generation, nuclei, official_client_install
 from fake_cytomine import COMMUNITY, CURRENT, GENERATIONS, LEGACY, Cytomine, serve
 from fake_cytomine.api import Refusal
 from histolink.cli import main
@@ -154,9 +154,8 @@ def test_a_bare_host_is_https_with_its_certificate_verified(tmp_path, monkeypatc
 
 @pytest.fixture
 def official_client(release, installed_apart):
-    """Its releases exclude each other, and pin Python and our own dependencies to older ones than they need."""
-    packages = f"cytomine-python-client=={release}", "cachecontrol", "future", "msgpack", "requests-toolbelt"
-    return installed_apart("--no-deps", "--ignore-requires-python", *packages)
+    """Its releases exclude each other."""
+    return installed_apart(*official_client_install(release))
 
 
 @pytest.mark.parametrize(("generation", "release"), list(zip(GENERATIONS, ("3.0.0", "3.1.0", "4.3.0"), strict=True)))
